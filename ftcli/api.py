@@ -315,13 +315,14 @@ def generate(
 
     With `keep`, `output` gets training rows that are made of the answers. `each` gets a file's answers as they come.
     """
-    is_typed = prompt is not None or bool(columns or images)
     has_data = data is not None
+    is_typed = prompt is not None or bool(columns or images or (answer and not has_data))
     if has_data == is_typed or (has_data and answer) or (output and not has_data):
         raise InputError("generate takes either one prompt or a file.\n  Give a prompt, or --data with any --output.")
 
     from ftcli.commands.generate.command import Making, generate_for_file
     from ftcli.commands.generate.opening import Asking, open_answerer, open_asked
+    from ftcli.commands.generate.predicting import Predictor, require_nothing_drawn
     from ftcli.commands.given import given_source
     from ftcli.disk.journal import Journal
     from ftcli.serving.endpoint import ServerFlags
@@ -329,13 +330,20 @@ def generate(
     server = ServerFlags(model, api_key_variable, send, concurrency, requests_per_minute, tokens_per_minute)
     asking = Asking(run, like, base, _path(base_model), system, sampling or {}, seed, server, choices)
     making = Making(samples, rewards, keep, min_reward, _several(exclude))
-    source = given_source(data, "--data")
-    if source:
-        return generate_for_file(asking, making, source, _path(output), overwrite, each, observer)
-    if making.is_asked_for:
+    rows = given_source(data, "--data")
+    if making.is_asked_for and not rows:
         raise InputError("--samples, --reward and --keep are for a file of prompts.\n  Give it with --data.")
-    answerer = open_answerer(open_asked(asking, observer), asking, Journal(), observer)
+    source = open_asked(asking, observer)
     prompts = [prompt] if prompt is None or isinstance(prompt, str) else list(prompt)
+    if source.has_head:
+        require_nothing_drawn(source, asking, {"--image": images, "--samples, --reward or --keep": making.is_asked_for})
+        predictor = Predictor(source, not base, observer)
+        if rows:
+            return predictor.for_file(rows, _path(output), overwrite, each)
+        return predictor.typed(prompts, columns or {}, answer)
+    if rows:
+        return generate_for_file(source, asking, making, rows, _path(output), overwrite, each, observer)
+    answerer = open_answerer(source, asking, Journal(), observer)
     return answerer.each(prompts, columns or {}, answer, _listed(images))
 
 
@@ -356,6 +364,7 @@ def evaluate(
     choices: str | Sequence[str] | None = None,
     turns: str | None = None,
     general: Rows = None,
+    corpus: Rows = None,
     output: StrPath | None = None,
     overwrite: bool = False,
     sampling: Mapping[str, float | None] | None = None,
@@ -374,7 +383,7 @@ def evaluate(
         raise InputError("--endpoint: that is not a URL.\n  Write one such as http://localhost:8080/v1.")
     server = ServerFlags(None, api_key_variable, send, concurrency, requests_per_minute, tokens_per_minute)
     compared = Compared([run, *_several(against), *_several(endpoint)], _path(base_model), _several(model), server)
-    scoring = Scoring(data, limit, metrics, choices, turns, general, sampling or {})
+    scoring = Scoring(data, limit, metrics, choices, turns, general, corpus, sampling or {})
     return evaluate_rows(compared, scoring, _path(output), overwrite, observer)
 
 

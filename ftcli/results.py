@@ -30,7 +30,7 @@ class TokensUsed(TypedDict):
 
 
 class Answer(TypedDict, total=False):
-    """Holds what `generate` or `chat` gives for one prompt: a model's text, a reward model's score, or an error."""
+    """Holds what `generate` or `chat` gives for one prompt: a model's text, a head's output, or an error."""
 
     source: str
     columns: dict[str, Any]  # as the input row has them
@@ -39,15 +39,19 @@ class Answer(TypedDict, total=False):
     generated_answer: str | None  # None if it ended while it was reasoning
     generated_calls: str
     generated_messages: list[dict[str, Any]]  # of an agent: its turns and its tools' results. `generated` is the last
-    generated_probability: float  # with choices: that of the label that was chosen
+    generated_probability: float  # from a classifier, or with choices: that of the label that was chosen
     generated_probabilities: dict[str, float]  # and of every label
+    generated_labels: list[str]  # from a classifier that may give several
+    generated_scores: list[float]  # of each passage: a reranker's score, or the cosine of its vector and the query's
+    generated_vector: list[float]  # of the query, or of a passage that is alone
+    generated_passage_vectors: list[list[float]]
     generated_sample: int  # with --samples: which of the row's samples it is, from 1
     generated_reward: float | None  # with --reward: the weighted sum; None if no reward applies
     generated_rewards: dict[str, float | None]  # and each reward, by name
     generated_tokens: TokensUsed  # from a server, or with any of those flags
     generated_kept: Literal["answer", "chosen", "rejected"] | None  # with --keep: what it is in the training rows
     stopped: bool  # by itself, and not at the length limit
-    score: float  # from a reward model; for a pair, the next two instead
+    score: float  # a reward, a predicted number or an only passage's score; for a pair, the next two instead
     chosen_score: float
     rejected_score: float
     error: str  # why the row has no answer
@@ -136,6 +140,8 @@ class Evaluation(TypedDict):
     classes: NotRequired[list[ClassFigures]]  # these three are of the first model
     confusions: NotRequired[list[Confusion]]
     calibration: NotRequired[list[CalibrationBin]]
+    queries: NotRequired[int]  # for a reranker or an embedding model: the different queries that have a positive
+    passages: NotRequired[int]  # and the different passages
     tool_call_turns: NotRequired[int]  # the prompts whose right answer has a call
     endpoint: NotRequired[Served]
     same_answers: NotRequired[int]  # the prompts that the server and the run answered alike
@@ -173,6 +179,7 @@ class Proof(TypedDict):
     program: str
     chats: int
     same_tokens: int  # the chats that became the tokens of training
+    difference: NotRequired[float]  # for a head, whose chats are plain texts: the largest from the run's outputs
     answers: NotRequired[int]  # that it was asked for
     stopped: NotRequired[int]  # those that ended by themselves
     starts: NotRequired[int]  # answers of whose first tokens the run's model is sure

@@ -31,4 +31,4 @@ def switch_on(scorer, *names):
 
 def packer_of(scorer, budget):
     group = partial(rope_group, scorer.config)
-    return Packer.using(scorer.optimizations.names, budget, group=group, shift=int(not scorer.is_reward_model))
+    return Packer.using(scorer.optimizations.names, budget, group=group, shift=int(scorer.predicts_tokens))

@@ -64,7 +64,7 @@ def with_defaults(recipe: Recipe, models: RunModels, data: DataSummary, ranks: R
     if recipe.optimizer.schedule == Schedule.WSD:
         decay = recipe.optimizer.decay or _WSD_DECAY
 
-    recipe = recipe.model_copy(update={"trainer": trainer.resolved()})
+    recipe = recipe.model_copy(update={"trainer": models.classes or trainer.resolved()})
     recipe = recipe.updated(
         "trainer",
         precision=precision,

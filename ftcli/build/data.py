@@ -1,12 +1,13 @@
 """Tokenises and splits a recipe's data, and works out the order of its rows. It loads no weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.build.agent import with_tools
+from ftcli.build.labels import require_both_kinds_of_passage, with_labels_of
 from ftcli.build.run_models import RunModels, for_rows, open_models
 from ftcli.build.tokenizer import merger_for
 from ftcli.data.cache.splits import Split, build_eval_split, build_splits
@@ -18,7 +19,7 @@ from ftcli.errors import InputError
 from ftcli.observer import Observer
 from ftcli.recipe.data import Task
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Gkd
+from ftcli.recipe.trainers import Classify, Gkd, Rerank
 from ftcli.trainers.teacher_prompts import TeacherMerger
 
 
@@ -68,6 +69,11 @@ def prepare(recipe: Recipe, observer: Observer) -> tuple[RunModels, DataSummary]
     steps = trainer.max_steps or order.steps(trainer.epochs) * trainer.updates_per_batch
     steps_per_epoch = order.steps_per_epoch * trainer.updates_per_batch
     data = DataSummary(train, preview, held_out, expert, order, steps, steps_per_epoch)
+    if isinstance(trainer, Classify):
+        base, classes = with_labels_of(preview, models.base, trainer)
+        models = replace(models, base=base, classes=classes)
+    if isinstance(trainer, Rerank) and not preview.is_sample:
+        require_both_kinds_of_passage(preview)
     return for_rows(models, recipe, data.splits, expert), data
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ftcli.build.data import DataSummary
+from ftcli.build.labels import label_warnings
 from ftcli.build.run_models import RunModels
 from ftcli.data.cache import findings
 from ftcli.data.cache.splits import Split
@@ -23,6 +24,8 @@ def data_warnings(recipe: Recipe, models: RunModels, data: DataSummary) -> Itera
     """Yields what the user should know of the rows before training on them."""
     yield from findings.warnings(data.preview, data.eval, recipe.trainer.task)
     yield from models.base.warnings
+    if models.classes:
+        yield from label_warnings(models.base, models.classes, data.preview, data.eval)
     if models.has_chats:
         yield from _other_templates(recipe, data.preview, models.merger.renderer.template)
     if recipe.trainer.task == Task.REWARDED and _rope_changes_within_samples(recipe, models, data.preview):
@@ -48,7 +51,7 @@ def data_warnings(recipe: Recipe, models: RunModels, data: DataSummary) -> Itera
 def require_keys_in_effect(recipe: Recipe, models: RunModels, data: DataSummary) -> None:
     """Raises if the recipe sets a key that has no effect on these rows."""
     chat_keys = list(recipe.preprocessing.only_for_chats())
-    if chat_keys and not models.has_chats:
+    if chat_keys and models.has_text and not models.has_chats:
         raise InputError(f"preprocessing.{chat_keys[0]} has no effect on raw text.\n  Remove it.")
     if recipe.preprocessing.split_documents is not None and not models.has_text:
         raise InputError("preprocessing.split_documents has no effect: no row is raw text.\n  Remove it.")

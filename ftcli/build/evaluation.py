@@ -28,7 +28,7 @@ from ftcli.metrics.questions import Question, QuestionMaker, answer_room, with_r
 from ftcli.metrics.task import TaskEvaluator
 from ftcli.model.positions import context_length
 from ftcli.recipe.compatibility import CHOICES, require_compatible
-from ftcli.recipe.data import Data, Overflow, Task, TrainOn
+from ftcli.recipe.data import HEAD_TASKS, PASSAGE_TASKS, Data, Overflow, Task, TrainOn
 from ftcli.recipe.evaluation import FAMILIES, FAMILY_OF, BuiltIn, Evaluation, Function, GeneralLoss, metric_name
 from ftcli.recipe.flags import sampling_of
 from ftcli.recipe.rewards import Judge
@@ -64,6 +64,8 @@ def sample_for(maker: QuestionMaker, rows: Split, limit: int | None, options: Ev
 
     Where a prompt's rows are its references, a sample of rows would favour the prompts that have many.
     """
+    if maker.task in HEAD_TASKS:
+        return sample_of(rows, limit, by_prompt=maker.task in PASSAGE_TASKS)
     sample = sample_of(rows, limit)
     has_repeats = len(np.unique(rows.used_column("prompt"))) < len(rows)
     if sample is rows or not has_repeats or maker.task in (Task.PROMPTS, Task.REWARDED):
@@ -206,7 +208,7 @@ def _general_text(context: BuildContext, options: Evaluation) -> Sequence[Exampl
     if metric is None:
         return ()
     base = context.models.base
-    if base.scalar:
+    if base.head:
         raise InputError("general_loss: a reward model predicts no text.\n  Leave it out.")
     plain = {
         "global_max_sequence_length": min(_WINDOW, context_length(base.text_config) or _WINDOW),
@@ -234,7 +236,7 @@ def build_training_evaluator(context: BuildContext, data: DataSummary) -> TaskEv
     trainer = context.recipe.trainer
     models = context.models
     options = context.recipe.evaluation_in_training()
-    if not options.metrics or data.eval is None:
+    if not options.metrics or data.eval is None or trainer.trains_head:
         return None
     row_count = sum(map(len, data.splits))
     if context.recipe.data.streams:

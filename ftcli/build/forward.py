@@ -85,7 +85,7 @@ def probe_images(scorer: Scorer, tokens: Tokens) -> list[list[int]]:
     return []
 
 
-def build_packer(optimizations: Collection[str], configs: Sequence[Any], is_reward_model: bool, budget: int) -> Packer:
+def build_packer(optimizations: Collection[str], configs: Sequence[Any], predicts_tokens: bool, budget: int) -> Packer:
     """Returns the Packer for the models that read the same micro-batches: the policy, and then any teacher.
 
     `configs` are those models', and `optimizations` are those that all of them have.
@@ -96,4 +96,4 @@ def build_packer(optimizations: Collection[str], configs: Sequence[Any], is_rewa
 
     # In a layer of width w, a token takes about 24 w^2 operations, and attention 4 w for each pair of tokens.
     pair_cost = 1 / (6 * setting(configs[0], "hidden_size", "d_model", default=4096))
-    return Packer.using(optimizations, budget, group=group, shift=0 if is_reward_model else 1, pair_cost=pair_cost)
+    return Packer.using(optimizations, budget, group=group, shift=int(predicts_tokens), pair_cost=pair_cost)

@@ -41,7 +41,7 @@ def build_policy(recipe: Recipe, models: RunModels, ranks: Ranks, observer: Obse
     dtype = DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32
     model = load_for(recipe.engine, base, dtype, recipe.adapter, ranks)
     markers = models.merger.renderer.marker_ids if models.has_chats else models.stop_ids
-    adapter, rows = make_trainable(model, recipe, base, models.stop_ids[0], markers, ranks)
+    adapter, rows = make_trainable(model, recipe, base, models.stop_ids, markers, ranks)
     if recipe.trainer.recomputes:
         checkpoint_activations(model)
     if recipe.trainer.activation_checkpointing == "offloaded":
@@ -63,13 +63,13 @@ def build_policy(recipe: Recipe, models: RunModels, ranks: Ranks, observer: Obse
 
 
 def make_trainable(
-    model: Any, recipe: Recipe, base: ModelInfo, stop_id: int, markers: list[int], ranks: Ranks
+    model: Any, recipe: Recipe, base: ModelInfo, stop_ids: list[int], markers: list[int], ranks: Ranks
 ) -> tuple[Any | None, list[int]]:
     """Returns peft's wrapper, and the tokens whose embedding rows a new adapter trains."""
     if not recipe.adapter:
         train_text_weights(model, trained_whole(model, recipe.trainer.train_vision, has_adapter=False))
         return None, []
-    rows = [] if base.scalar else ranks.from_first(lambda: untrained_rows(model, base, stop_id, markers))
+    rows = [] if base.head else ranks.from_first(lambda: untrained_rows(model, base, stop_ids[0], markers))
     rows = sorted({*rows, *base.new_token_ids})
     torch.manual_seed(recipe.trainer.seed)
     if isinstance(recipe.adapter, ContinuedLora):

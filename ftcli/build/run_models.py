@@ -13,14 +13,16 @@ from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.rendering import end_of_text
 from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.errors import InputError, listing
-from ftcli.model.base import ModelInfo, is_classifier, open_base
+from ftcli.model.base import ModelInfo, open_base
+from ftcli.model.heads import REWARD_HEAD, Head
 from ftcli.model.positions import context_length
 from ftcli.model.vision import placeholder_id
 from ftcli.recipe.compatibility import IMAGES, NO_TEMPLATE, RAW_TEXT_ROWS, require_compatible
 from ftcli.recipe.data import Task
+from ftcli.recipe.models import BaseModel
 from ftcli.recipe.rewards import Model
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Gkd
+from ftcli.recipe.trainers import Classify, Gkd
 from ftcli.rewards.toolbox import Description
 from ftcli.rewards.trial import require_answers
 from ftcli.trainers.teacher_prompts import TeacherPrompts
@@ -38,10 +40,11 @@ class RunModels:
     frozen: dict[str, ModelInfo] = field(default_factory=dict)  # by the keys of `Recipe.frozen_models`
     data_formats: frozenset[str] = frozenset()  # of the rows
     teacher_prompts: TeacherPrompts | None = None  # if a teacher does not read the student's
+    classes: Classify | None = None  # classify's options, with the problem, labels and weights of its training rows
 
     @property
     def has_chats(self) -> bool:
-        return bool(self.data_formats - {RAW_TEXT})
+        return bool(self.data_formats - {RAW_TEXT} and self.merger.renderer.stop_ids)
 
     @property
     def has_text(self) -> bool:
@@ -82,7 +85,7 @@ def for_rows(models: RunModels, recipe: Recipe, splits: list[Split], expert: Spl
     longest = _longest_sequence(splits, merger.cap, trainer.longest_sample)
     frozen = {key: _open_frozen(recipe, key, base, longest) for key in recipe.frozen_models()}
     for model in frozen.values():
-        if model.scalar:  # a reward model fails now if it cannot read such rows
+        if model.head:  # a reward model fails now if it cannot read such rows
             prompt = splits[0][0]
             assert prompt.record is not None
             reward_example(reward_merger(model), model, prompt.source, prompt.record.messages, "An answer.")
@@ -114,9 +117,14 @@ def _has_images(recipe: Recipe, merger: Merger, splits: list[Split | None]) -> b
     return False
 
 
+def frozen_head(spec: BaseModel) -> Head | None:
+    """Returns the head of a model that does not train: one score if it is among the rewards."""
+    return REWARD_HEAD if isinstance(spec, Model) else None
+
+
 def require_reward_model(model: ModelInfo) -> None:
     """Raises unless a model that is to score samples has a head that was trained for that."""
-    if not is_classifier(model.config):
+    if model.lacks_head:
         cause = f"{model.key}: {model.spec.name} is not a reward model."
         raise InputError(f"{cause}\n  Give the model folder of a reward run.")
 
@@ -124,15 +132,15 @@ def require_reward_model(model: ModelInfo) -> None:
 def _open_frozen(recipe: Recipe, key: str, base: ModelInfo, longest: int) -> ModelInfo:
     """Opens the frozen model at `key`. It raises if that cannot read the base's tokens, or `longest` of them."""
     spec = recipe.frozen_models()[key]
-    other = open_base(spec, scalar=isinstance(spec, Model), key=key)
+    other = open_base(spec, frozen_head(spec), key)
     if isinstance(recipe.trainer, Gkd) and recipe.trainer.teacher_tokenizer == "own":
         return other  # TeacherMerger checks each row in the teacher's own tokens
-    other = replace(other, sees_images=base.sees_images and not other.scalar)
+    other = replace(other, sees_images=base.sees_images and not other.head)
     if other.sees_images and placeholder_id(other.config) != placeholder_id(base.config):
         raise InputError(f"{key}: {spec.name} does not take base_model's images.\n  Give a model of its family.")
     ours = base.tokenizer.get_vocab()
     theirs = other.tokenizer.get_vocab()
-    if other.scalar:
+    if other.head:
         require_reward_model(other)
     elif ours != theirs:
         odd = sorted(token for token in ours | theirs if ours.get(token) != theirs.get(token))

@@ -163,7 +163,7 @@ def _facts(scorer: Scorer, recipe: Recipe, ranks: Ranks, samples: bool, is_shard
     return RunFacts(
         scorer.config,
         scorer.extensions,
-        samples=(samples or recipe.trainer.sampling_options is not None) and not scorer.is_reward_model,
+        samples=(samples or recipe.trainer.sampling_options is not None) and scorer.predicts_tokens,
         engine=recipe.engine.type,
         is_sharded=is_sharded,
         dtype=scorer.compute_dtype,
@@ -199,7 +199,7 @@ def _packer(scorer: Scorer, teacher: ModelRunner | None, recipe: Recipe, observe
     readers = [scorer, teacher.scorer] if teacher else [scorer]
     common = frozenset.intersection(*(reader.optimizations.names for reader in readers))
     configs = [reader.config for reader in readers]
-    packer = build_packer(common, configs, scorer.is_reward_model, int(recipe.trainer.micro_batch_tokens))
+    packer = build_packer(common, configs, scorer.predicts_tokens, int(recipe.trainer.micro_batch_tokens))
     if packer.name != Packer.using(scorer.optimizations.names, 0).name:
         observer.warn(f"The teacher needs {packer.name} rows, so the student uses them too")
     return packer
@@ -209,7 +209,7 @@ def _capacity(recipe: Recipe) -> int | None:
     return None if recipe.engine.device_memory == "auto" else size_in_bytes(recipe.engine.device_memory)
 
 
-def describe(report: VerifyReport) -> str:
+def describe(report: VerifyReport, predicts_tokens: bool = True) -> str:
     """Says in one line how the model is computed, and why any faster way is not used."""
     text = _LAYOUTS[Packer.using(report.enabled, 0).name]
     titles = {entry.name: entry.title for entry in ATTENTION_KERNELS}
@@ -217,7 +217,8 @@ def describe(report: VerifyReport) -> str:
     kernels = [titles[name] for name in ("cudnn", newest_flash, "flex") if name and name in report.enabled]
     if kernels:
         text += f" through {' or '.join(kernels)}"
-    text += ", chunked head" if "chunked_head" in report.enabled else ", stock head"
+    if predicts_tokens:
+        text += ", chunked head" if "chunked_head" in report.enabled else ", stock head"
     for name, words in {"liger": "Liger's kernels", "compile": "compiled", "training_graphs": "CUDA graphs"}.items():
         if name in report.enabled:
             text += f", {words}"
@@ -232,7 +233,7 @@ def _announce(scorer: Scorer, report: VerifyReport, recipe: Recipe, ranks: Ranks
     if ranks.size > 1:
         where = f"{ranks.size} x {where} ({recipe.engine.type})"
     say = observer.warn if report.warnings else observer.note
-    say(f"Running on {where} in {recipe.trainer.precision}: {describe(report)}")
+    say(f"Running on {where} in {recipe.trainer.precision}: {describe(report, scorer.predicts_tokens)}")
     if recipe.trainer.precision == Precision.FP8 and not has_fp8(ranks.device):
         observer.warn("This device has no FP8, so its rounding is emulated. That is slower than bf16")
     if recipe.trainer.sampling_options:

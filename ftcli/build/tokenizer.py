@@ -7,6 +7,7 @@ from typing import Any
 
 from ftcli.data.encode.chat_template import CHATML_TOOLS, arguments
 from ftcli.data.encode.chat_turns import ChatRenderer
+from ftcli.data.encode.head_merging import ClassMerger, EmbedMerger, EncoderRewardMerger, RerankMerger
 from ftcli.data.encode.image_processor import ImageProcessor
 from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.preference_pairs import PreferenceMerger, RewardMerger
@@ -16,25 +17,74 @@ from ftcli.data.encode.tokens import MARK, Tokens, UnfitError
 from ftcli.data.example import Example
 from ftcli.data.formats.conversation import Conversation, Message, Part
 from ftcli.errors import InputError, did_you_mean
-from ftcli.model.base import ModelInfo, open_base, with_adapter, with_padding, with_tokens
+from ftcli.model.base import (
+    ModelInfo,
+    end_texts_with_eos,
+    open_base,
+    with_adapter,
+    with_classes,
+    with_padding,
+    with_tokens,
+)
+from ftcli.model.heads import REWARD_HEAD, Classifier, Embedder, head_for, read_embedder, stored_head
 from ftcli.model.positions import context_length
+from ftcli.model.structure import is_bidirectional
 from ftcli.model.vision import load_processor, placeholder_id, processor_digest
 from ftcli.recipe.data import Preprocessing, Task
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import Classify, Embed, HeadOptions, Rerank, RerankLoss
 
 
 def base_and_merger(recipe: Recipe) -> tuple[ModelInfo, Merger]:
     """Opens the base model's config and tokenizer, with any new tokens, and makes the Merger for its trainer."""
     options = recipe.preprocessing
     trainer = recipe.trainer
-    base = open_base(recipe.base_model, scalar=trainer.task == Task.SCORED_PAIRS)
+    base = open_base(recipe.base_model, head_for(trainer))
     if isinstance(recipe.adapter, ContinuedLora):
         base = with_adapter(base, recipe.adapter.path)
     base = with_tokens(base, options.new_special_tokens)
-    if base.scalar:
+    if isinstance(trainer, HeadOptions):
+        return _head_and_merger(base, options, trainer)
+    if base.head and not is_bidirectional(base.config):
         base = with_padding(base, merger_for(options, base, trainer.task).renderer.marker_ids)
     return base, merger_for(options, base, trainer.task, trainer.longest_sample)
+
+
+def _head_and_merger(base: ModelInfo, options: Preprocessing, trainer: HeadOptions) -> tuple[ModelInfo, Merger]:
+    """Returns the base with its head's details and a tokenizer that needs no template, and the Merger for that."""
+    is_new = stored_head(base.spec, base.config) is None
+    if isinstance(trainer, Embed):
+        base = replace(base, head=read_embedder(base.spec, base.config, trainer))
+    if isinstance(trainer, Classify) and trainer.knows_outputs:  # otherwise the training rows will say
+        base = with_classes(base, trainer.problem, trainer.labels or ())
+    if not is_bidirectional(base.config):
+        if is_new or isinstance(base.head, Classifier):
+            base = with_padding(base, ())
+        if is_new:
+            end_texts_with_eos(base.tokenizer)
+
+    parts = _plain_parts(options, base)
+    cap = parts[3]
+    if cap:  # so that a client's tokenizer cuts a text as training does
+        base.tokenizer.model_max_length = cap
+    if isinstance(trainer, Classify):
+        return base, ClassMerger(*parts)
+    if isinstance(trainer, Rerank):
+        return base, RerankMerger(*parts, is_listwise=trainer.loss == RerankLoss.LISTWISE)
+    assert isinstance(base.head, Embedder)
+    width = base.text_config.hidden_size
+    if max(trainer.matryoshka, default=0) > width:
+        raise InputError(f"trainer.matryoshka: this model's vectors have {width} dimensions.\n  Write smaller sizes.")
+    embedder = replace(base.head, max_length=cap)
+    prompts = embedder.prompts["query"], embedder.prompts["document"]
+    return replace(base, head=embedder), EmbedMerger(*parts, embedder.pooling, *prompts, embedder.pools_prompt)
+
+
+def _plain_parts(options: Preprocessing, base: ModelInfo) -> tuple[Tokens, Renderer, Preprocessing, int | None, int]:
+    """Returns the first arguments of a Merger for plain texts."""
+    tokens = Tokens(base.tokenizer, options.new_special_tokens)
+    return tokens, PlainRenderer(tokens, stops=False), options, _length_cap(options, base), base.text_config.vocab_size
 
 
 def reward_merger(reward_model: ModelInfo) -> RewardMerger:
@@ -61,6 +111,10 @@ def reward_example(
 
 def merger_for(options: Preprocessing, base: ModelInfo, task: Task, longest_sample: int = 0) -> Merger:
     """Returns the Merger that makes the kind of Example that `task` needs, under the chosen chat template."""
+    if task == Task.SCORED_PAIRS and is_bidirectional(base.config):
+        if options.replaces_template or options.chat_template_args:
+            raise InputError("preprocessing: an encoder takes no chat template.\n  Remove the keys for one.")
+        return EncoderRewardMerger(*_plain_parts(options, base))
     templates = _templates(options, base)
     _require_read(options.chat_template_args, "".join(templates))
     # A new token that the template does not write can only be meant for the data to spell out.
@@ -131,4 +185,9 @@ def _length_cap(options: Preprocessing, base: ModelInfo) -> int | None:
     if cap and context and cap > context:
         cause = f"preprocessing.global_max_sequence_length: {cap:,} is more than the model's context."
         raise InputError(f"{cause}\n  Write {context} or less.")
+    if isinstance(base.head, Embedder) and base.head.is_trained:  # it may have been trained on shorter texts
+        usual = base.head.max_length or base.tokenizer.model_max_length
+        return cap or min(usual, context or usual)
+    if base.head and context and (is_bidirectional(base.config) or base.head != REWARD_HEAD):
+        return cap or min(context, base.tokenizer.model_max_length)
     return cap or context

@@ -8,6 +8,7 @@ from ftcli.build.agent import build_agent
 from ftcli.build.config import BuildContext
 from ftcli.build.dataset import Datasets
 from ftcli.build.frozen import FrozenModels
+from ftcli.build.heads import build_head_trainer
 from ftcli.build.rewards import Rewards
 from ftcli.data.dataset import WithSpares
 from ftcli.data.streaming import StreamingDataset
@@ -15,7 +16,7 @@ from ftcli.forward.head.readouts import AsSampled
 from ftcli.generation.rollout import Rollouts
 from ftcli.generation.types import SamplingParams, TextGenerator
 from ftcli.model.base import ModelInfo
-from ftcli.recipe.trainers import Dpo, Gkd, Grpo, Kto, Reward, Samples, Sft
+from ftcli.recipe.trainers import Classify, Dpo, Embed, Gkd, Grpo, Kto, Rerank, Reward, Samples, Sft
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.trainers.chord import Expert
 from ftcli.trainers.dpo import DpoObjective
@@ -60,6 +61,8 @@ def build_trainer(
             return KtoTrainer(train, held_out, datasets.mismatched_train, datasets.mismatched_held_out, policy, options)
         case Reward():
             return PairTrainer(train, held_out, policy, lambda _: BradleyTerry(options.centring))
+        case Classify() | Rerank() | Embed():
+            return build_head_trainer(context, options, datasets, policy)
         case Gkd():
             builder = frozen.teacher_builder
             assert builder is not None

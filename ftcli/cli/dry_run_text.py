@@ -10,10 +10,17 @@ from rich.table import Table
 from rich.text import Text
 
 from ftcli.cli.common import out, printable, say
+from ftcli.errors import listing
 from ftcli.memory.advice import described
 
 _SHOWN = 600  # characters of one stretch of tokens, unless one row was asked for
 _BAR_WIDTH = 30
+_MARKED = {  # for the trainers that train no tokens
+    "reward": "The reward is read at the token",
+    "classify": "The labels are for all the text up to the token",
+    "rerank": "The score is for all the text up to the token",
+    "embed": "A vector is pooled from the tokens",
+}
 _OPEN, _CLOSE, _BAR = ("⟦", "⟧", "█") if out.encoding.startswith("utf") else ("[[", "]]", "#")
 
 
@@ -41,9 +48,9 @@ def _print_examples(facts: dict[str, Any], whole_rows: bool) -> None:
         for spans, title in zip(example["sequences"], _titles(example, facts), strict=False):
             if title:
                 out.print(f"{title}:", style="bold")
-            out.print(Text.assemble(*(_styled(span, whole_rows) for span in spans)), end="\n\n")
+            out.print(Text.assemble(*(_styled(span, whole_rows, facts["trainer"]) for span in spans)), end="\n\n")
     if any(span["trained"] for example in facts["examples"] for spans in example["sequences"] for span in spans):
-        marked = "The reward is read at the token" if facts["trainer"] == "reward" else "Trained tokens are"
+        marked = _MARKED.get(facts["trainer"], "Trained tokens are")
         out.print(f"{marked} between {_OPEN} and {_CLOSE}.\n")
 
 
@@ -51,6 +58,10 @@ def _titles(example: dict[str, Any], facts: dict[str, Any]) -> Iterable[str]:
     """Returns a heading for each of an example's sequences. It is empty if they need none."""
     if "label" in example:
         return ["good" if example["label"] else "bad"]
+    if "labels" in example:
+        return [", ".join(example["labels"]) or "no label"]
+    if "relevance" in example:
+        return ["query" if grade is None else f"relevance {grade:g}" for grade in example["relevance"]]
     if "chosen_longer" not in facts["train"]:  # only pairs have that figure
         return repeat("")
     if "margin" in example:
@@ -58,7 +69,7 @@ def _titles(example: dict[str, Any], facts: dict[str, Any]) -> Iterable[str]:
     return ["chosen", "rejected"]
 
 
-def _styled(span: dict[str, Any], whole: bool) -> tuple[str, str]:
+def _styled(span: dict[str, Any], whole: bool, trainer: str) -> tuple[str, str]:
     """Returns the text and the style for a stretch of tokens with one loss weight."""
     text = printable(span["text"])
     if len(text) > _SHOWN and not whole:
@@ -66,7 +77,7 @@ def _styled(span: dict[str, Any], whole: bool) -> tuple[str, str]:
     if not span["trained"]:
         return text, "dim"
     text = _OPEN + text + _CLOSE
-    if span["weight"] != 1:
+    if span["weight"] != 1 and trainer not in _MARKED:
         text += f"(weight {span['weight']:g})"
     return text, "bold green"
 
@@ -150,8 +161,8 @@ def _length_limit(facts: dict[str, Any]) -> str:
     if not limit:
         text = "none"
     elif not lost:
-        text = f"{limit:,}, which costs no answer"
-    elif facts["trainer"] == "reward":
+        text = f"{limit:,}, which costs {'nothing' if facts['trainer'] in _MARKED else 'no answer'}"
+    elif facts["trainer"] in _MARKED:
         text = f"{limit:,}, which costs {lost:,} tokens ({lost / (lost + train['tokens']):.1%})"
     else:
         text = f"{limit:,}, which costs {lost:,} trained tokens ({lost / (lost + train['trained_tokens']):.1%})"
@@ -169,7 +180,13 @@ def _contents(facts: dict[str, Any]) -> Iterator[str]:
     if not facts["epoch"]["exact"]:
         count = f"about {count}"
     whole = "The sample" if train["is_sample"] else "An epoch"
-    yield f"{whole} has {stored:,} tokens. With shared prefixes computed once, {count} are computed."
+    how = "With padding" if computed > stored else "With shared prefixes computed once"
+    yield f"{whole} has {stored:,} tokens. {how}, {count} are computed."
+    classes = facts["classes"]
+    if classes:
+        names = classes["labels"]
+        labels = f", with {len(names):,} labels: {listing(names, 4)}" if names else ""
+        yield f"The problem is {classes['problem']}{labels}."
     if train["images"]:
         share = train["image_tokens"] / train["tokens"]
         yield f"Images make {train['image_tokens']:,} of the train rows' tokens ({share:.0%})."
@@ -190,4 +207,5 @@ def _schedule(facts: dict[str, Any]) -> Iterator[str]:
         steps += " (1 epoch)" if epochs == "1" else f" ({epochs} epochs)"
     yield f"Steps: {steps}."
     yield described(facts["memory"]) + "."
-    yield f"Chat template: {'yes' if facts['chat_template'] else 'none'}. Stop token: {facts['stop_token']}"
+    if facts["stop_token"]:
+        yield f"Chat template: {'yes' if facts['chat_template'] else 'none'}. Stop token: {facts['stop_token']}"

@@ -53,6 +53,7 @@ def evaluate(
     choices: common.Choices = None,
     turns: Annotated[str | None, typer.Option(metavar="last|all", help="Which of a chat's turns to answer.")] = None,
     general: Annotated[str | None, typer.Option(metavar="FILE", help="General text, to measure forgetting on.")] = None,
+    corpus: Annotated[str | None, typer.Option(metavar="FILE", help="For embed: more passages to search.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl or .csv for the predictions.")] = None,
     benchmark: Benchmarks = None,
     shots: Shots = None,
@@ -108,6 +109,7 @@ def evaluate(
             choices=choices,
             turns=turns,
             general=general,
+            corpus=corpus,
             output=output,
             overwrite=overwrite,
             sampling=common.sampling(max_new_tokens, temperature, top_p, top_k),
@@ -160,6 +162,10 @@ def _print_notes(result: Evaluation) -> None:
         out.print(f"\n{total:,} were answered {how}, in up to {sampling['max_new_tokens']} tokens.")
     if result["references"] > total:
         out.print(f"Rows with the same prompt count once, and their {result['references']:,} answers are references.")
+    if "queries" in result:
+        out.print(
+            f"\nThey have {result['queries']:,} different queries, and {result['passages']:,} passages are ranked."
+        )
     if result["trained_rows"]:
         out.print(f"{result['trained_rows']:,} of the rows were trained on, so these scores are flattered.")
     if "tool_call_turns" in result:

@@ -104,6 +104,8 @@ def _lines(result: Exported) -> list[str]:
 def _proven(proof: Proof) -> str:
     """Returns a sentence on how the export did in one serving program."""
     facts = [f"{proof['same_tokens']} of {proof['chats']} chats became the tokens of training"]
+    if "difference" in proof:
+        facts = [facts[0].replace("chats", "texts"), f"its outputs are within {proof['difference']:.2g} of the run's"]
     if "stopped" in proof:
         facts.append(f"{proof['stopped']} of {proof['answers']} answers stopped")
     if "same_starts" in proof:

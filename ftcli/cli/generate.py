@@ -1,5 +1,6 @@
 """Defines `ftcli generate` and `ftcli chat`: their arguments, and how answers are printed."""
 
+import json
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -41,7 +42,9 @@ def generate(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl or .csv for those answers.")] = None,
     columns: common.Columns = None,
     image: _Images = None,
-    answer: Annotated[str | None, typer.Option(metavar="TEXT", help="For a reward model: what to score.")] = None,
+    answer: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="An answer, passage or second text to score.")
+    ] = None,
     choices: common.Choices = None,
     like: common.Like = None,
     base: common.Base = False,
@@ -67,7 +70,7 @@ def generate(
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Answer one prompt or a file of them, or make training rows of the answers. A reward model scores."""
+    """Answer one prompt or a file of them, or make training rows. A head gives labels, scores or vectors."""
     with guarded(as_json, debug), display() as observer:
         if prompt == "-":
             prompt = sys.stdin.read().removesuffix("\n")
@@ -112,8 +115,10 @@ def generate(
 def _print_answer(answer: Answer) -> None:
     if "generated" in answer:
         print(shown(answer["generated"]))
-    else:
+    elif "score" in answer:
         print(f"{answer['score']:.6g}")
+    else:
+        print(json.dumps(answer["generated_vector"]))
     if "generated_probability" in answer:
         err.print(f"(probability {answer['generated_probability']:.3f})", style="dim")
 

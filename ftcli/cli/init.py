@@ -12,6 +12,7 @@ from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, out, print_
 from ftcli.cli.progress import Display
 
 _FROM = "Convert a config of Axolotl, LLaMA-Factory, TRL, ms-swift or Ludwig, or a script for ms-swift or Unsloth."
+_TRAINERS = "sft, dpo, kto, reward, gkd, grpo, classify, rerank or embed."
 _COLUMNS = "Columns: each a name, or a template such as 'Ticket: {text}'"
 
 
@@ -26,16 +27,19 @@ def init(
     devices: Annotated[int | None, typer.Option(min=1, metavar="N", help="With --from: how many it ran on.")] = None,
     from_run: Annotated[Path | None, typer.Option(metavar="RUN", help="Go on from this run's model.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The recipe to write.")] = None,
-    trainer: Annotated[str | None, typer.Option(metavar="NAME", help="sft, dpo, kto, reward, gkd or grpo.")] = None,
+    trainer: Annotated[str | None, typer.Option(metavar="NAME", help=_TRAINERS)] = None,
     base_model: Annotated[str | None, typer.Option(metavar="MODEL", help="A Hub id or a folder.")] = None,
     teacher: Annotated[str | None, typer.Option(metavar="MODEL", help="For gkd.")] = None,
     reward: Annotated[list[str] | None, typer.Option(metavar="NAME", help="For grpo; may be repeated.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
-    prompt: Annotated[str | None, _column("What the model is asked.")] = None,
+    prompt: Annotated[str | None, _column("What the model is asked, or is to classify.")] = None,
     completion: Annotated[str | None, _column("The answer.")] = None,
     chosen: Annotated[str | None, _column("The better answer of a pair.")] = None,
     rejected: Annotated[str | None, _column("The worse answer of a pair.")] = None,
-    label: Annotated[str | None, _column("For kto: whether the answer is good.")] = None,
+    label: Annotated[str | None, _column("A class, a passage's relevance, or for kto good or bad.")] = None,
+    query: Annotated[str | None, _column("For rerank and embed: the query.")] = None,
+    positive: Annotated[str | None, _column("The passage or passages that answer it.")] = None,
+    negative: Annotated[str | None, _column("The passage or passages that do not.")] = None,
     messages: Annotated[str | None, _column("A list of messages.")] = None,
     images: Annotated[str | None, _column("A row's image or images.")] = None,
     text: Annotated[str | None, _column("Raw text.")] = None,
@@ -46,6 +50,7 @@ def init(
     """Write a first recipe for a data file, or convert another tool's config."""
     given = {"system": system, "prompt": prompt, "completion": completion, "chosen": chosen, "rejected": rejected}
     given |= {"label": label, "messages": messages, "images": images, "text": text}
+    given |= {"query": query, "positive": positive, "negative": negative}
     with guarded(as_json, debug):
         path = api.init(
             data,

@@ -40,7 +40,12 @@ def summary(outcome: Outcome) -> Trained:
 
 
 def _next_command(outcome: Outcome) -> str:
-    return shlex.join(["ftcli", "evaluate" if outcome.data.eval else "chat", str(outcome.folder.path)])
+    run = str(outcome.folder.path)
+    if outcome.data.eval:
+        return shlex.join(["ftcli", "evaluate", run])
+    if outcome.history.options.trains_head:
+        return shlex.join(["ftcli", "generate", run, "--data", "FILE"])
+    return shlex.join(["ftcli", "chat", run])
 
 
 def print_summary(facts: Trained) -> None:

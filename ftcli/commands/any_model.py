@@ -15,6 +15,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from ftcli.build.data import prepare
+from ftcli.build.run_models import frozen_head
 from ftcli.commands.doctor.random_models import byte_tokenizer, llama
 from ftcli.commands.given import ModelLike, is_recipe, is_url, recipe_of
 from ftcli.commands.model_source import ModelSource, for_one_process, lent
@@ -27,16 +28,16 @@ from ftcli.disk.manifest import manifest_of
 from ftcli.disk.staging import json_object
 from ftcli.errors import InputError, first_line
 from ftcli.masking import without_secrets
-from ftcli.model.base import ModelInfo, config_alone, explained, is_classifier, open_base, with_adapter
+from ftcli.model.base import ModelInfo, config_alone, explained, open_base, with_adapter
 from ftcli.model.carrying import base_file
+from ftcli.model.heads import Classifier, Embedder, Head, head_for, is_classifier, stored_head
 from ftcli.model.positions import context_length
 from ftcli.observer import Observer
-from ftcli.recipe.data import Data, Preprocessing, Source, Task
+from ftcli.recipe.data import Data, Preprocessing, Source
 from ftcli.recipe.flags import model_of
 from ftcli.recipe.models import BaseModel, ContinuedLora
-from ftcli.recipe.rewards import Model
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Precision, Reward
+from ftcli.recipe.trainers import Classify, Embed, Pooling, Precision, Problem, Rerank, Reward, Trainer
 from ftcli.runs.folder import find_run, not_a_run, owner_of
 from ftcli.runs.state import DataFacts
 from ftcli.serving.baking import has_baked_prompt
@@ -103,7 +104,8 @@ def _untrained(given: ModelLike, base_model: Path | None, observer: Observer) ->
     written = recipe_of(given, (), machine=False, data=False)
     recipe = for_one_process(written.model_copy(update={"trainer": written.trainer.resolved()}), base_model)
     name = recipe.base_model.name if isinstance(given, Mapping) else str(given)
-    if recipe.trainer.task == Task.SCORED_PAIRS and not is_classifier(config_alone(recipe.base_model).config):
+    is_scorer = isinstance(head_for(recipe.trainer), Classifier)
+    if is_scorer and not is_classifier(config_alone(recipe.base_model).config):
         raise InputError(f"{name} gives no scores before it is trained.\n  Train it, and give the run.")
     recipe = _pinned(recipe)
     try:
@@ -111,14 +113,15 @@ def _untrained(given: ModelLike, base_model: Path | None, observer: Observer) ->
     except InputError as error:  # they may be the rows that are about to be made
         observer.warn(f"Going on without the training rows of {name}: {first_line(error)}")
         return ModelSource(name=name, recipe=recipe, state=DataFacts())
+    recipe = recipe.model_copy(update={"trainer": models.classes or recipe.trainer})
     facts = DataFacts(fingerprints=data.fingerprints, **data_facts(recipe, models, data, []))
     return ModelSource(name=name, recipe=recipe, state=facts, steps=data.steps)
 
 
 def _pinned(recipe: Recipe) -> Recipe:
     """Returns the recipe with each model from the Hub pinned to its commit. It raises if one cannot be opened."""
-    base = open_base(recipe.base_model, recipe.trainer.task == Task.SCORED_PAIRS)
-    frozen = {key: open_base(spec, isinstance(spec, Model), key) for key, spec in recipe.frozen_models().items()}
+    base = open_base(recipe.base_model, head_for(recipe.trainer))
+    frozen = {key: open_base(spec, frozen_head(spec), key) for key, spec in recipe.frozen_models().items()}
     revisions = {key: info.spec.revision for key, info in frozen.items()}
     return recipe.updated("base_model", revision=base.spec.revision).with_revisions(revisions)
 
@@ -131,10 +134,10 @@ def _without_recipe(given: ModelLike, base_model: Path | None, like: ModelSource
     if base_model and not adapter:
         raise InputError(f"--base-model: {name} is a whole model, and has no base.\n  Leave the flag out.")
     recipe = for_one_process(Recipe(base_model=spec, adapter=adapter, data=_NO_DATA), base_model)
-    info = _info(recipe, name)
+    info = _info(recipe, name, like)
     template = str(info.tokenizer.chat_template or "")
-    if info.scalar:
-        recipe = recipe.model_copy(update={"trainer": Reward(type="reward")})
+    if info.head:
+        recipe = recipe.model_copy(update={"trainer": _trainer_of(info.head)})
     source = ModelSource(name=name, recipe=recipe, state=DataFacts(), has_baked_prompt=has_baked_prompt(template))
 
     export = manifest_of(Path(written.name), Kind.EXPORT) if written.is_local else None
@@ -148,7 +151,7 @@ def _without_recipe(given: ModelLike, base_model: Path | None, like: ModelSource
             facts = source.state.model_copy(update={"stop_ids": run.state.stop_ids})
             return replace(source, state=facts, step=run.step, is_trained=True)
         source = replace(source, lacks_its_run=True)
-    if like is None or like.scores != source.scores:
+    if like is None or like.kind != source.kind:
         return source
     if recipe.base_model.name == like.recipe.base_model.name and not adapter:  # so it is asked as its base is
         return _borrowing(source, like, (like.untuned() if isinstance(like, SavedRun) else like.recipe).preprocessing)
@@ -156,7 +159,28 @@ def _without_recipe(given: ModelLike, base_model: Path | None, like: ModelSource
     return _borrowing(source, like, options)
 
 
-def _info(recipe: Recipe, name: str) -> ModelInfo:
+def _trainer_of(head: Head) -> Trainer:
+    """Returns the trainer that gives a model this head."""
+    if isinstance(head, Embedder):
+        return Embed(type="embed")
+    if head.problem:
+        return Classify(type="classify", problem=head.problem, labels=list(head.labels) or None)
+    return Rerank(type="rerank") if head.ranks_passages else Reward(type="reward")
+
+
+def _head_of(spec: BaseModel, key: str, like: ModelSource | None) -> Head | None:
+    """Returns the head that a checkpoint has. Where its files leave that open, it is of the kind that `like` has."""
+    config = config_alone(spec, key=key).config
+    head = stored_head(spec, config)
+    wanted = head_for(like.recipe.trainer) if like else None
+    if isinstance(head, Classifier) and not head.labels and isinstance(wanted, Classifier):  # it has one output
+        return Classifier(Problem.REGRESSION) if wanted.problem else wanted
+    if head is None and isinstance(wanted, Embedder):
+        return wanted
+    return head
+
+
+def _info(recipe: Recipe, name: str, like: ModelSource | None) -> ModelInfo:
     """Reads the config and the tokenizer of the recipe's model, with any adapter's."""
     spec = recipe.base_model
     if recipe.adapter and spec.is_local and not os.path.isdir(spec.name):
@@ -164,7 +188,7 @@ def _info(recipe: Recipe, name: str) -> ModelInfo:
             f"{name} is an adapter, and its base model is not here.\n  Say where it is, with --base-model."
         )
     key = f"The base of {name}" if recipe.adapter else _KEY
-    info = open_base(spec, is_classifier(config_alone(spec, key=key).config), key)
+    info = open_base(spec, _head_of(spec, key, like), key)
     if isinstance(recipe.adapter, ContinuedLora):
         return with_adapter(info, recipe.adapter.path)
     return info
@@ -198,6 +222,10 @@ def _borrowing(source: ModelSource, lender: ModelSource, options: Preprocessing)
     changes: dict[str, Any] = {"base_model": own.base_model, "adapter": own.adapter, "preprocessing": options}
     changes["data"] = source.as_sent(lender.recipe.data)
     recipe = lent(lender.recipe).model_copy(update=changes).updated("trainer", micro_batch_tokens="auto")
+    if isinstance(own.trainer, Classify):  # its head has its own labels
+        recipe = recipe.updated("trainer", problem=own.trainer.problem, labels=own.trainer.labels)
+    if isinstance(own.trainer, Embed) and own.base_model.name != lender.recipe.base_model.name:
+        recipe = recipe.updated("trainer", pooling=Pooling.AUTO, query_prompt=None, passage_prompt=None, matryoshka=[])
     if recipe.trainer.precision == Precision.FP16:  # another model may overflow in it
         recipe = recipe.updated("trainer", precision=Precision.AUTO)
     facts = lender.state.model_dump(include=set(DataFacts.model_fields) - {"stop_ids"})

@@ -43,6 +43,12 @@ from ftcli.training.runner import ModelRunner
 
 C = TypeVar("C", bound=Columns)
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 8192}  # where no memory plan has chosen a number
+_KINDS = {
+    Task.SCORED_PAIRS: "a reward model",
+    Task.CLASSES: "a classifier",
+    Task.RANKED: "a reranker",
+    Task.EMBEDDED: "an embedding model",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +93,16 @@ class ModelSource:
     def scores(self) -> bool:
         """Returns whether it is a reward model, which scores answers and writes none."""
         return self.recipe.trainer.task == Task.SCORED_PAIRS
+
+    @property
+    def has_head(self) -> bool:
+        """Returns whether it gives labels, rankings or vectors for plain texts."""
+        return self.recipe.trainer.trains_head
+
+    @property
+    def kind(self) -> str:
+        """Returns what kind of model it is, in words for a message."""
+        return _KINDS.get(self.recipe.trainer.task, "a language model")
 
     @property
     def has_chats(self) -> bool:
@@ -231,7 +247,7 @@ class Model:
                 return continue_lora(model, self.base, recipe.adapter, [])
             return None
         markers = self.merger.renderer.marker_ids if self.stored.has_chats else self.stop_ids[:1]
-        adapter, _ = make_trainable(model, recipe, self.base, self.stop_ids[0], markers, alone(recipe))
+        adapter, _ = make_trainable(model, recipe, self.base, self.stop_ids, markers, alone(recipe))
         stored = CheckpointReader(checkpoint)
         with torch.no_grad():
             for name, parameter in model.named_parameters():

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from ftcli.build.data import DataSummary, prepare
+from ftcli.build.run_models import frozen_head
 from ftcli.commands.any_model import is_run, weights_of
 from ftcli.commands.given import ModelLike, is_recipe, is_url, recipe_of
 from ftcli.errors import InputError
@@ -19,13 +20,13 @@ from ftcli.memory.gpus import Gpu, gpu_named, offload_seconds, step_seconds
 from ftcli.memory.plan import Plan, Subject, plan_memory
 from ftcli.memory.workload import steps_of_length
 from ftcli.model.base import config_alone
+from ftcli.model.heads import head_for
 from ftcli.model.positions import context_length
 from ftcli.model.precision import precision_for
 from ftcli.observer import Observer
 from ftcli.recipe.data import Task
 from ftcli.recipe.models import Lora
 from ftcli.recipe.requirements import group_conflicts
-from ftcli.recipe.rewards import Model
 from ftcli.recipe.schema import Fsdp, Recipe
 from ftcli.recipe.trainers import Precision
 from ftcli.recipe.values import is_size, size_in_bytes
@@ -178,8 +179,8 @@ def _devices(recipe: Recipe, gpu: Gpu, request: Request) -> Devices:
 def _from_config(recipe: Recipe, devices: Devices, length: int) -> Plan:
     """Returns the plan for rows of this length. It reads neither the data nor a tokenizer."""
     options = recipe.trainer
-    base = config_alone(recipe.base_model, scalar=options.task == Task.SCORED_PAIRS)
-    frozen = {key: config_alone(spec, isinstance(spec, Model), key) for key, spec in recipe.frozen_models().items()}
+    base = config_alone(recipe.base_model, head_for(options))
+    frozen = {key: config_alone(spec, frozen_head(spec), key) for key, spec in recipe.frozen_models().items()}
     sides = 2 if options.task in (Task.PAIRS, Task.SCORED_PAIRS) else 1
     cap = recipe.preprocessing.global_max_sequence_length
     if cap:

@@ -27,14 +27,16 @@ from ftcli.memory.device import devices
 from ftcli.memory.plan import Plan, plan_memory
 from ftcli.model.precision import choose_precision
 from ftcli.observer import Observer
-from ftcli.recipe.data import Format, Task
+from ftcli.recipe.data import PASSAGE_TASKS, Format, Task
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Precision
 from ftcli.rewards.pool import RewardPool, computed_rewards
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.trial import Tried, no_transcript, try_rewards
 
-_DUMPED = re.compile(rb'\{"source": ".*", "sequences": \[\{"input_ids": .*\]\}\](, "(label|margin)": [^,]*)?\}\n')
+_DUMPED = re.compile(
+    rb'\{"source": ".*", "sequences": \[\{"input_ids": .*\]\}\](, "(labels?|margin|relevance)": .*)?\}\n'
+)
 
 
 def dry_run(recipe: Recipe, show: str, dump: Path | None, observer: Observer) -> dict[str, Any]:
@@ -81,7 +83,8 @@ def _report(recipe: Recipe, models: RunModels, data: DataSummary, show: str) -> 
         },
         "max_sequence_length": models.merger.cap,
         "chat_template": renderer.template is not None and models.has_chats,
-        "stop_token": tokens.spelling(models.stop_ids[0]),
+        "stop_token": tokens.spelling(models.stop_ids[0]) if models.stop_ids else None,
+        "classes": models.classes and models.classes.model_dump(mode="json", include={"problem", "labels"}),
         "examples": [_example(split, row, tokens, recipe.trainer.task) for split, row in _chosen(data, show)],
         "rewards": rewards,
         "tools": models.tools.schemas if models.tools else [],
@@ -157,10 +160,15 @@ def _rows_at(source: Split, name: str, line: int) -> list[int]:
 
 
 def _rating(example: Example, task: Task) -> dict[str, Any]:
-    """Returns a row's label or a pair's margin, as the field that shows it. A row with neither has no field."""
+    """Returns a row's labels, its passages' relevance or a pair's margin, as the field that shows it, if any."""
     if not example.sequences:
         return {}
-    rating = example.sequences[0].columns["rating"]
+    columns = example.sequences[0].columns
+    if task == Task.CLASSES:
+        return {"labels": columns["labels"]}
+    if task in PASSAGE_TASKS:  # embed's first sequence is the query, and has none
+        return {"relevance": [sequence.columns.get("relevance") for sequence in example.sequences]}
+    rating = columns["rating"]
     if task == Task.LABELLED:
         return {"label": bool(rating)}
     if rating:

@@ -98,7 +98,7 @@ class SavedRun(ModelSource):
         model = self.folder.model.absolute()
         if recipe.preprocessing.replaces_template:
             recipe = recipe.updated("preprocessing", chat_template="auto")
-        if recipe.adapter and not self.scores:
+        if recipe.adapter and recipe.trainer.generates:
             self._require_base()
             return recipe.model_copy(update={"adapter": ContinuedLora(path=model)})
         whole = recipe.base_model.at(model)

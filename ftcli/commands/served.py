@@ -45,7 +45,7 @@ class ServedModel:
 
     def __post_init__(self) -> None:
         source = self.model.stored
-        if source.scores or not source.has_chats:
+        if not (source.recipe.trainer.generates and source.has_chats):
             raise InputError(f"{source.name} does not answer prompts, so a server cannot stand in.\n  Leave it out.")
         if source.recipe.trainer.agent_options:
             raise InputError("An agent's tools are run only beside a local model.\n  Leave the server out.")

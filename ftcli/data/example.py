@@ -11,10 +11,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from ftcli.data.images.ids import image_ids, whole_images
 
+SECOND_TEXT = "second_text"  # the column that says where the second text of a pair begins, if the model is told that
+
 
 @dataclass(frozen=True)
 class TokenSequence:
-    """One row of tokens, each with its weight in the loss. A token whose weight is not 0 is a target."""
+    """One row of tokens, each with its weight in the loss. A token whose weight is not 0 is a target.
+
+    For a model that writes no text, the weights pool instead: the sequence's output is its tokens' weighted sum.
+    """
 
     ids: NDArray[np.int32]  # those of an image are negative; see images/ids.py
     weights: NDArray[np.float32]  # weights[i] is the loss weight of predicting ids[i]; weights[0] is 0
@@ -28,6 +33,14 @@ class TokenSequence:
     def having(self, **columns: Any) -> "TokenSequence":
         """Returns a copy with these columns added."""
         return TokenSequence(self.ids, self.weights, {**self.columns, **columns})
+
+    @classmethod
+    def read_at_end(cls, ids: ArrayLike, **columns: Any) -> "TokenSequence":
+        """Makes a sequence whose output is that of its last token."""
+        tokens = np.asarray(ids, np.int32)
+        weights = np.zeros(len(tokens), np.float32)
+        weights[-1:] = 1
+        return cls(tokens, weights, columns)
 
     def cut(self, cap: int | None) -> "TokenSequence":
         """Returns at most the first `cap` tokens, without the columns. An image that would be split is left out."""
@@ -82,6 +95,11 @@ class Example:
     def image_ids(self) -> list[int]:
         """Returns the ids of its distinct images, in the order that they first appear."""
         return list(dict.fromkeys(image for sequence in self.sequences for image in image_ids(sequence.ids)))
+
+
+def one_by_one(examples: Iterable[Example]) -> list[Example]:
+    """Returns an Example for each sequence, so that a micro-batch need not hold all of a record's."""
+    return [Example(example.source, (sequence,)) for example in examples for sequence in example.sequences]
 
 
 def numbered(examples: Sequence[Example], rows: Iterable[int]) -> list[Example]:

@@ -35,10 +35,11 @@ def input_files(recipe: Recipe) -> Iterator[Path]:
 
 
 def scoring_files(recipe: Recipe) -> Iterator[Path]:
-    """Yields the files that scores depend on, besides the evaluation rows: the user's code, and any general text."""
+    """Yields the files that scores depend on, besides the evaluation rows: the user's code, and further text."""
     yield from recipe.code_files().values()
     yield from recipe.metric_files()
     yield from source_files(metric.data for metric in recipe.evaluation.metrics if isinstance(metric, GeneralLoss))
+    yield from source_files(filter(None, [recipe.evaluation.corpus]))
 
 
 def is_among(path: Path, files: Iterable[Path]) -> bool:

@@ -1,6 +1,8 @@
-"""Decides whether a set of answers is small and short enough to be labels."""
+"""Decides whether a set of answers is small and short enough to be labels, and whether a label is a number."""
 
+import math
 from collections.abc import Iterable
+from contextlib import suppress
 
 MOST_LABELS = 1000
 LONGEST_LABEL = 200  # characters
@@ -12,3 +14,11 @@ def labels_among(answers: Iterable[str]) -> list[str] | None:
     if len(distinct) > MOST_LABELS or any(len(text) > LONGEST_LABEL for text in distinct):
         return None
     return sorted({text.strip(): text for text in sorted(distinct)}.values())
+
+
+def number_in(text: str) -> float | None:
+    """Returns the finite number that a text spells, or None if it spells none."""
+    with suppress(ValueError):
+        if math.isfinite(float(text)) and "_" not in text:
+            return float(text)
+    return None

@@ -17,11 +17,12 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.example import Example, TokenSequence
+from ftcli.data.example import SECOND_TEXT, Example, TokenSequence, one_by_one
 from ftcli.data.images.ids import image_ids
 
 T = TypeVar("T")
 Indices = NDArray[np.int64]
+_PASS_COST = 1 / 10  # of one more pass of padded rows, as a share of a full micro-batch's
 
 
 class Distinct(NamedTuple):
@@ -70,6 +71,7 @@ class Batch:
     lasts: Indices | None = None  # [sequences], for a tree: each one's last token
     # [rows, tokens], for rows that skip repeats: for each place, the first place that has the same prefix
     first_occurrences: Indices | None = None
+    token_types: Indices | None = None  # [rows, tokens], for an encoder that is given pairs: 1 in the second text
     prefix: SharedPrefix | None = None  # for a tree: the tokens before all of these, which have a separate pass
     ends_prefix: bool = False  # whether no later micro-batch continues from that prefix
     step_tokens: int = 0  # the tokens of the training step that it is part of; 0 if it is not trained on
@@ -176,7 +178,10 @@ def padded_batch(examples: Sequence[Example], shift: int = 1, skips_last: bool =
     for row, sequence in enumerate(sequences):
         ids[row, : len(sequence)] = sequence.ids
         mask[row, : len(sequence)] = 1
-    return Batch(examples, ids, mask, _targets(examples, list(np.arange(ids.size).reshape(ids.shape)), shift))
+    targets = _targets(examples, list(np.arange(ids.size).reshape(ids.shape)), shift)
+    starts = np.array([sequence.columns.get(SECOND_TEXT, width) for sequence in sequences])
+    token_types = mask * (np.arange(width) >= starts[:, None])
+    return Batch(examples, ids, mask, targets, token_types=token_types if token_types.any() else None)
 
 
 def shared_batch(examples: Sequence[Example], shift: int = 1, skips_last: bool = False) -> Batch:
@@ -197,7 +202,7 @@ def shared_batch(examples: Sequence[Example], shift: int = 1, skips_last: bool =
 
 def _targets(examples: Sequence[Example], paths: Sequence[Indices], shift: int) -> Targets:
     sequences = [sequence for example in examples for sequence in example.sequences]
-    scored = [np.flatnonzero(sequence.weights[1:]) + 1 for sequence in sequences]
+    scored = [np.flatnonzero(sequence.weights[shift:]) + shift for sequence in sequences]
     source = np.concatenate([path[at - shift] for path, at in zip(paths, scored, strict=True)])
     ids = np.concatenate([sequence.ids[at] for sequence, at in zip(sequences, scored, strict=True)])
     weights = np.concatenate([sequence.weights[at] for sequence, at in zip(sequences, scored, strict=True)])
@@ -214,7 +219,7 @@ class Packer:
     budget: int  # tokens per micro-batch, padding included
     # Sequences share a forward pass only if their lengths give the same answer here; see `rope_group`.
     group: Callable[[int], Hashable] = lambda length: None
-    shift: int = 1  # a token is predicted at the one before it; a reward is read at the token itself
+    shift: int = 1  # a token is predicted at the one before it; a head is read at the token itself
     carries_prefixes: bool = False  # from one micro-batch to the next; see shared_prefix.py
     pair_cost: float = 0.0  # of one token's attention to another, as a share of a token's other work
     pads: bool = True  # for rows: whether several may share a pass
@@ -271,7 +276,7 @@ class Packer:
     def cut(self, examples: Sequence[Example]) -> list[list[Example]]:
         """Returns micro-batches within the budget. An Example stays whole unless its sequences cannot share a pass."""
         if not self.pads:
-            return [[Example(example.source, (sequence,))] for example in examples for sequence in example.sequences]
+            return [[example] for example in one_by_one(examples)]
         groups: dict[Hashable, list[Example]] = defaultdict(list)
         for example in examples:
             parts: dict[Hashable, list[TokenSequence]] = defaultdict(list)
@@ -295,17 +300,24 @@ class Packer:
         return fullest
 
     def _cut_rows(self, examples: list[Example]) -> Iterable[list[Example]]:
-        """Yields micro-batches for rows, longest first. A row under half the width starts another, to limit padding."""
-        micro: list[Example] = []
-        rows = 0
-        for example in sorted(examples, key=_width, reverse=True):
-            rows += len(example.sequences)
-            if micro and (rows * _width(micro[0]) > self.budget or 2 * _width(example) < _width(micro[0])):
-                yield micro
-                micro = []
-                rows = len(example.sequences)
-            micro.append(example)
-        yield micro
+        """Returns micro-batches for rows, longest first. They cost the least, counting the padding and each pass."""
+        ordered = sorted(examples, key=_width, reverse=True)
+        rows_before = np.cumsum([0, *(len(example.sequences) for example in ordered)])
+        costs = np.zeros(len(ordered) + 1)  # of all the examples from each index on
+        stops = [0] * len(ordered)  # of the first micro-batch of those
+        for start in reversed(range(len(ordered))):
+            width = _width(ordered[start])
+            furthest = np.searchsorted(rows_before, rows_before[start] + self.budget // width, side="right") - 1
+            candidates = np.arange(max(start + 1, furthest), start, -1)
+            totals = width * (rows_before[candidates] - rows_before[start]) + costs[candidates]
+            stops[start] = int(candidates[totals.argmin()])
+            costs[start] = totals.min() + _PASS_COST * self.budget
+        micros = []
+        start = 0
+        while start < len(ordered):
+            micros.append(ordered[start : stops[start]])
+            start = stops[start]
+        return micros
 
 
 def _fill_trees(ordered: list[Example], budget: int) -> Iterator[list[Example]]:

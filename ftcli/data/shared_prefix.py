@@ -64,6 +64,8 @@ def _unscored_start(micro: MicroBatch) -> NDArray[np.int32]:
     """Returns the tokens that all its sequences begin with, up to the first token that predicts a target."""
     sequences = [sequence for example in micro for sequence in example.sequences]
     first = sequences[0].ids
+    if any(other.weights[0] for other in sequences):  # a pooling reads it
+        return first[:0]
     before_targets = (int(np.argmax(np.append(other.weights[1:-1] != 0, True))) for other in sequences)
     length = min(*before_targets, *(shared_prefix(first, other.ids) for other in sequences))
     return first[: whole_images(first, length)]

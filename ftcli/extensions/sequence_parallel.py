@@ -91,7 +91,8 @@ class SequenceParallel(Extension):
         def joined(values: Tensor) -> Tensor:
             if not values.ndim:  # it is a weighted sum already
                 return self._sum(values)
-            placed = F.pad(values[: local.stop - local.start].float(), (local.start, len(targets.ids) - local.stop))
+            padding = (0, 0) * (values.ndim - 1) + (local.start, len(targets.ids) - local.stop)
+            placed = F.pad(values[: local.stop - local.start].float(), padding)
             return self._sum(placed).to(values.dtype)
 
         context.scores = tuple(map(joined, context.scores))

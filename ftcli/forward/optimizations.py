@@ -18,7 +18,7 @@ from ftcli.forward.probe import Probe
 from ftcli.forward.tolerances import TOLERANCES
 from ftcli.forward.verify import Optimization, RunFacts, Undo
 from ftcli.model.positions import rope_depends_on_length
-from ftcli.model.structure import image_modules
+from ftcli.model.structure import image_modules, is_bidirectional
 
 _KNOWN_LAYER_TYPES = {
     *("full_attention", "sliding_attention", "chunked_attention"),
@@ -28,7 +28,7 @@ _KNOWN_LAYER_TYPES = {
 
 
 def _check_chunked_head(probe: Probe) -> str:
-    if probe.scorer.is_reward_model:
+    if not probe.scorer.predicts_tokens:
         return ""
     if not is_supported(probe.scorer.model.get_output_embeddings()):
         return "its output layer is of an unknown kind"
@@ -56,6 +56,10 @@ def _large_logits_fault(probe: Probe) -> str:
     if ours.shape == logits.shape and torch.allclose(ours, logits.float(), tolerance, tolerance):
         return ""
     return "it transforms large logits in an unknown way"
+
+
+def _sharing_blocker(run: RunFacts) -> str | None:
+    return "a prefix's hidden states depend on the tokens after it" if is_bidirectional(run.config) else None
 
 
 def _check_prefix_tree(probe: Probe) -> str:
@@ -101,6 +105,7 @@ FORWARD_OPTIMIZATIONS = (
         "prefix_tree",
         "A micro-batch is one row without padding, in which each distinct prefix stands once.",
         check=_check_prefix_tree,
+        blocker=_sharing_blocker,
         on_fault="warn",
         message="the prefix tree does not suit this model: {}",
     ),
@@ -109,6 +114,7 @@ FORWARD_OPTIMIZATIONS = (
         "In padded rows, linear layers compute each distinct prefix once.",
         requires=("padding",),
         fallback_for="prefix_tree",
+        blocker=_sharing_blocker,
     ),
     Optimization(
         "cascade",
@@ -130,7 +136,7 @@ FORWARD_OPTIMIZATIONS = (
     Optimization(
         "last_layer",
         "The last layer's MLP skips the tokens that predict no target.",
-        check=lambda probe: probe.prompted.fault(summed=not probe.scorer.is_reward_model),
+        check=lambda probe: probe.prompted.fault(summed=probe.scorer.predicts_tokens),
         requires=("prefix_tree",),
     ),
     Optimization(

@@ -24,6 +24,7 @@ from ftcli.errors import InputError, RunError, first_line, is_out_of_memory, lis
 from ftcli.forward.attention.dispatch import UnsupportedError
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.tolerances import TOLERANCES, Distance, mean_difference, score_size, worst_error
+from ftcli.forward.transfer import on_device
 from ftcli.model.structure import head_of, text_blocks, text_modules, token_mixers
 
 T = TypeVar("T")
@@ -135,7 +136,8 @@ class Probe:
 
         # The first two sequences share six tokens, so a model that cannot see ahead scores those alike.
         second = self.examples[0].sequences[0].targets
-        if mean_difference(scores[:5], scores[second : second + 5]) > 3 * self.tolerance.scores:
+        sees_ahead = mean_difference(scores[:5], scores[second : second + 5]) > 3 * self.tolerance.scores
+        if sees_ahead and self.scorer.predicts_tokens:
             raise InputError("base_model: it sees the tokens that it is to predict.\n  Give a causal language model.")
 
     def _allow_for_rounding(self) -> str:
@@ -187,7 +189,7 @@ class Probe:
                 first = examples[0].sequences[0]
                 batch = without_prefix(batch, SharedPrefix(first.ids[: np.flatnonzero(first.weights)[0] - 1]))
             with torch.enable_grad(), _watched_parameters(self.scorer.model) as watched:
-                scores = self.scorer(batch, summed=summed)[0]
+                scores = _as_numbers(self.scorer(batch, summed=summed)[0])
                 mean = scores.sum() / targets
             if mean.requires_grad and watched:
                 shared = batch.prefix.caches[self.scorer].activation.originals if batch.prefix else {}
@@ -205,6 +207,15 @@ class Probe:
         if packer.name == "padded" and self.images:  # with an image in each row, all would take more memory than a step
             return [self.examples[start : start + 2] for start in range(0, len(self.examples), 2)]
         return [self.examples]
+
+
+def _as_numbers(scores: Tensor) -> Tensor:
+    """Returns one number for each target. A row of outputs is summed with random signs, since a norm fixes its sum."""
+    if scores.ndim < 2:
+        return scores
+    outputs = scores.shape[1]
+    signs = np.random.RandomState(0).choice([-1.0, 1.0], outputs) / outputs**0.5
+    return scores @ on_device(signs, scores.device, scores.dtype)
 
 
 def _example(row: list[int], unscored: int, image: list[int]) -> Example:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ftcli.data.example import Example
@@ -17,12 +19,12 @@ from ftcli.forward.attention.plan import GPU_KERNELS, AttentionPlan
 from ftcli.forward.context import ForwardContext, RecurrentStates
 from ftcli.forward.extension import Extension
 from ftcli.forward.head.chunks import Readout, each_score, weighted_sums
-from ftcli.forward.head.logits import Head, chunked_head, reward_head, stock_head
+from ftcli.forward.head.logits import Head, chunked_head, stock_head
 from ftcli.forward.prefix_cache import PrefixCache
 from ftcli.forward.token_dedup import Repeats
 from ftcli.forward.transfer import on_device
 from ftcli.model.positions import reset_dynamic_rope_in_each_pass
-from ftcli.model.structure import body_of, recompute_without_dropout
+from ftcli.model.structure import body_of, is_bidirectional, predicts_tokens, recompute_without_dropout
 
 Score = Callable[..., Any]  # calls a Scorer, through its engine
 
@@ -30,21 +32,23 @@ Score = Callable[..., Any]  # calls a Scorer, through its engine
 class Scores(NamedTuple):
     """One entry for each target, in the order of `Batch.targets`."""
 
-    log_probs: Tensor  # in fp32. A reward model gives rewards here, and a Readout gives what it reads
+    log_probs: Tensor  # in fp32. A Readout gives what it reads here, and any other head its output or a row of them
     extra: Tensor  # see Readout
     weights: Tensor
 
 
 def sequence_totals(scores: Scores, batch: Batch) -> Tensor:
-    """Returns the weighted sum of each sequence's scores, [sequences], in fp32."""
+    """Returns the weighted sum of each sequence's scores in fp32: [sequences], or [sequences, outputs]."""
     # Each sequence's scores are laid out in a row and summed. A scatter would add in another order each time on a GPU.
     rows = batch.targets.sequence
-    values = scores.weights * scores.log_probs
+    outputs = scores.log_probs.shape[1:]
+    values = scores.weights.view(-1, *[1] * len(outputs)) * scores.log_probs
     counts = np.bincount(rows, minlength=len(batch.sequences))
     width = int(counts.max())
     columns = batch.targets.order - (np.cumsum(counts) - counts)[rows]
     places = on_device(rows * width + columns, values.device)
-    return values.new_zeros(len(counts) * width).index_copy(0, places, values).view(len(counts), width).sum(1)
+    table = values.new_zeros(len(counts) * width, *outputs).index_copy(0, places, values)
+    return table.view(len(counts), width, *outputs).sum(1)
 
 
 @dataclass
@@ -84,9 +88,10 @@ class Scorer(nn.Module):
         for extension in extensions:
             extension.attach(model, device)
 
-    @property
-    def is_reward_model(self) -> bool:
-        return self.model.get_output_embeddings() is None and hasattr(self.model, "score")
+    @cached_property
+    def predicts_tokens(self) -> bool:
+        """Whether it is a language model. Any other model is read at each target, and not at the token before."""
+        return predicts_tokens(self.model)
 
     @property
     def ranks_per_batch(self) -> int:
@@ -125,10 +130,22 @@ class Scorer(nn.Module):
     def _score(self, context: ForwardContext, readout: Readout, summed: bool) -> tuple[Tensor, Tensor]:
         targets = context.targets
         assert targets is not None
-        if self.is_reward_model:
-            return reward_head(self.model.score, self._hidden_states(context, targets.source), targets)
+        if not self.predicts_tokens:
+            outputs = self._outputs(context, targets).squeeze(-1)
+            return outputs, outputs.new_zeros(len(outputs), dtype=torch.bool)
         read = weighted_sums if summed else each_score
         return read(self.head(context, targets.distinct.source), readout, targets, self.optimizations.compiler)
+
+    def _outputs(self, context: ForwardContext, targets: Targets) -> Tensor:
+        """Returns [targets, outputs] in fp32: the logits of a model's head, or its hidden states if it has no head."""
+        if body_of(self.model) is not self.model and is_bidirectional(self.config):  # its head pools a row by itself
+            logits: Tensor = self.model(**context.model_kwargs).logits
+            return logits.float()[on_device(targets.sequence, self.device)]
+        hidden = self._hidden_states(context, targets.source)[on_device(targets.source, self.device)].float()
+        if not hasattr(self.model, "score"):
+            return hidden
+        with torch.autocast(self.device.type, enabled=False):
+            return F.linear(hidden, self.model.score.weight.float())
 
     def run_body(self, batch: Batch) -> ForwardContext:
         """Passes the batch through the model without its head, and returns the context with what was measured."""
@@ -204,6 +221,8 @@ class Scorer(nn.Module):
         kwargs = context.model_kwargs
         kwargs["input_ids"] = on_device(batch.input_ids, self.device)
         kwargs["attention_mask"] = on_device(batch.mask, self.device)
+        if batch.token_types is not None and is_bidirectional(self.config):
+            kwargs["token_type_ids"] = on_device(batch.token_types, self.device)
         if batch.positions is None or batch.ends is None:
             return
         optimizations = self.optimizations

@@ -18,6 +18,7 @@ from ftcli.memory.images import ImageSizes, image_sizes
 from ftcli.memory.parameter_count import ParameterCount, count_parameters
 from ftcli.memory.workload import Epoch, epoch_of, heavy_steps, largest_step, loads, sharing_budget
 from ftcli.model.base import ModelInfo
+from ftcli.model.structure import is_bidirectional
 from ftcli.recipe.compatibility import HYBRID, IMAGES, incompatibilities
 from ftcli.recipe.conflicts import Conflict
 from ftcli.recipe.schema import Recipe
@@ -74,7 +75,7 @@ class Plan:
             has_token_mixers = bool(self._frozen_count(TEACHER).mixers.number)
             optimizations &= expected_optimizations(self.recipe, teacher, has_token_mixers)
             configs.append(teacher.text_config)
-        return build_packer(optimizations, configs, base.scalar, budget)
+        return build_packer(optimizations, configs, not base.head, budget)
 
     def _frozen_count(self, key: str) -> ParameterCount:
         if key not in self.known:
@@ -85,14 +86,15 @@ class Plan:
     def epoch(self, data: DataSummary) -> Epoch:
         """Returns the work in the first epoch, under this plan."""
         packer = self._packer(int(self.recipe.trainer.micro_batch_tokens))
-        return epoch_of(data.preview, data.order, packer, self.data_parallel_size)
+        return epoch_of(data.preview, data.order, self.recipe.trainer, packer, self.data_parallel_size)
 
     @cached_property
     def estimate(self) -> Estimate:
         cap = self.recipe.preprocessing.global_max_sequence_length or self.subject.cap
         call_cost = CALL_COST[self.devices.kind] if self.model.mixers.number else None
         budget = int(self.recipe.trainer.micro_batch_tokens)
-        heaviest = list(loads(self.steps, budget, self.data_parallel_size, cap, call_cost))
+        packer = Packer("rows" if is_bidirectional(self.subject.base.config) else "tree", budget)
+        heaviest = list(loads(self.steps, packer, self.data_parallel_size, cap, call_cost))
         return estimate(self.recipe, self.model, self._resident(), self.devices, heaviest, self.images)
 
     @property

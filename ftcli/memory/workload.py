@@ -10,7 +10,7 @@ from ftcli.build.data import DataSummary
 from ftcli.data.branches import leaves, path_to, plan_calls
 from ftcli.data.cache.splits import Split
 from ftcli.data.dataset import Order
-from ftcli.data.example import Example, TokenSequence
+from ftcli.data.example import Example, TokenSequence, one_by_one
 from ftcli.data.packing import Packer, tree_batch
 from ftcli.data.shared_prefix import passes_of
 from ftcli.forward.attention.masked import Subtrees
@@ -60,6 +60,8 @@ def heavy_steps(recipe: Recipe, data: DataSummary) -> list[list[Example]]:
         sides = 2 if options.task in (Task.PAIRS, Task.SCORED_PAIRS) else 1  # a pair's answers share a pass
         sequences = (TokenSequence(np.full(cap, side, np.int32), np.ones(cap, np.float32)) for side in range(sides))
         examples.append([Example("", tuple(sequences))])
+    if options.separates_sequences:
+        examples = list(map(one_by_one, examples))
     if options.samples_per_prompt:
         examples += [_longest_samples(step, options) for step in examples]
     expert = data.expert
@@ -99,7 +101,7 @@ class Epoch(NamedTuple):
     is_exact: bool  # or it is scaled up from a sample of the steps
 
 
-def epoch_of(train: Split, order: Order, packer: Packer, ranks: int) -> Epoch:
+def epoch_of(train: Split, order: Order, options: Common, packer: Packer, ranks: int) -> Epoch:
     """Counts the first epoch's tokens and passes, by cutting its steps into micro-batches as training will."""
     steps = order.steps_per_epoch
     sizes = train.used_column("tokens")
@@ -109,7 +111,8 @@ def epoch_of(train: Split, order: Order, packer: Packer, ranks: int) -> Epoch:
     for step in sampled.tolist():
         rows = order.rows_of(step)
         stored += int(sizes[rows].sum())
-        for micros in packer.assign([train[row] for row in rows], ranks):
+        examples = [train[row] for row in rows]
+        for micros in packer.assign(one_by_one(examples) if options.separates_sequences else examples, ranks):
             computed += [planned.computed_tokens for planned in passes_of(packer, micros)]
     total = int(sizes[order.rows_in(0)].sum())
     scale = total / stored
@@ -141,13 +144,12 @@ def largest_step(steps: Sequence[Sequence[Example]]) -> int:
 
 
 def loads(
-    steps: Sequence[Sequence[Example]], budget: int, ranks: int, cap: int | None, call_cost: int | None = None
+    steps: Sequence[Sequence[Example]], packer: Packer, ranks: int, cap: int | None, call_cost: int | None = None
 ) -> Iterator[Load]:
-    """Yields the sizes of each step's largest micro-batches, at this budget and with sequences cut to `cap`.
+    """Yields the sizes of each step's largest micro-batches, as this Packer cuts them and with sequences cut to `cap`.
 
     `call_cost` is the cost of one more call of a token mixer, and None for a model that has none.
     """
-    packer = Packer("tree", budget)
     for step in steps:
         cut = [Example("", tuple(sequence.cut(cap) for sequence in example.sequences)) for example in step]
         micros = [micro for rank_micros in packer.assign(cut, ranks) for micro in rank_micros]
@@ -161,7 +163,10 @@ def _stored_tokens(examples: Sequence[Example]) -> int:
 
 def _load_of(examples: Sequence[Example], packer: Packer, call_cost: int | None) -> Load:
     batch = packer.batch(examples)
-    assert batch.positions is not None and batch.ends is not None
+    if batch.positions is None or batch.ends is None:  # an encoder's rows, with their padding
+        tokens = batch.input_ids.size
+        width = batch.input_ids.shape[1]
+        return Load(tokens, len(batch.targets.ids), tokens, tokens, pairs=tokens * width, prompt=width, depth=width)
     blocks = Subtrees(batch.positions, batch.ends).blocks(None, False)
     sizes = np.array([(len(queries), len(keys)) for queries, keys, *_ in blocks])
     queries, keys = sizes.sum(0).tolist()

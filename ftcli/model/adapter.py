@@ -17,7 +17,7 @@ from ftcli.errors import InputError, first_line, listing
 from ftcli.model.adapter_names import AdapterNames
 from ftcli.model.base import ModelInfo, explained, saves_embeddings, trained_rows
 from ftcli.model.loading import has_text_only_class, load_dequantised, load_model
-from ftcli.model.structure import is_on_meta_device, is_within, modules_of, shape_of
+from ftcli.model.structure import head_modules, is_on_meta_device, is_within, modules_of, shape_of
 from ftcli.model.targets import (
     adapted_experts,
     adapted_layers,
@@ -68,7 +68,7 @@ def add_lora(
 
 def _task_type(base: ModelInfo) -> str | None:
     """Returns peft's task type. With None, peft records the model's class, and every AutoPeftModel loads that."""
-    if base.scalar or has_text_only_class(base):
+    if base.head or has_text_only_class(base):
         return None
     return "CAUSAL_LM"
 
@@ -98,7 +98,7 @@ def add_lora_like(model: Any, base: ModelInfo, lora: ContinuedLora, token_rows: 
     if missing_rows and not saves_embeddings(config.modules_to_save):
         cause = "adapter.path: the template or the new tokens need embedding rows that this adapter does not train."
         raise InputError(f"{cause}\n  Use the template that it was trained with, or start a new adapter.")
-    if base.scalar:  # what it did to the old head has no place under the new one
+    if base.head:  # what it did to the old head has no place under the new one
         config.ensure_weight_tying = False
         config.modules_to_tie = None
         rows = config.trainable_token_indices
@@ -118,7 +118,7 @@ def continue_lora(model: Any, base: ModelInfo, lora: ContinuedLora, token_rows: 
     names = AdapterNames(model)
     wrapper = add_lora_like(model, base, lora, token_rows)
     weights = {names.weight(name): value for name, value in _saved_weights(lora).items()}
-    if base.scalar:  # a reward model has no place for what the adapter did to the old head
+    if base.head:  # a classifier has no place for what the adapter did to the old head
         body = f"base_model.model.{model.base_model_prefix}."
         weights = {name: value for name, value in weights.items() if name.startswith(body)}
 
@@ -162,8 +162,8 @@ def _attach(model: Any, base: ModelInfo, config: Any, key: str) -> Any:
     except ValueError as error:
         raise InputError(f"{key}: {first_line(error)}\n  Choose layers that the model has.") from error
     config.modules_to_save = saved  # peft takes a tied head off the list, and then cannot tie GPT-2's when it loads
-    if base.scalar:
-        model.score.requires_grad_()
+    for module in head_modules(model).values():
+        module.requires_grad_()
     for parameter in model.parameters():
         if parameter.requires_grad:  # in half precision, small updates would be rounded away
             parameter.data = parameter.data.float()
@@ -248,8 +248,9 @@ def folded(wrapper: Any, later: Collection[Any] = ()) -> Any:
         model = wrapper.merge_and_unload()
     _tie_ends_if_equal(model)
     model.requires_grad_(False)
+    changed |= head_modules(model)
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if is_within(name, changed) or name.startswith("score."):
+        if is_within(name, changed):
             parameter.requires_grad_()
     return model
 

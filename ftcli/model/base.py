@@ -22,8 +22,11 @@ from transformers import (
 from ftcli.errors import FtcliError, InputError, RunError, causes, first_line, full_disk, is_out_of_memory
 from ftcli.http_client import status_behind
 from ftcli.model.carrying import base_file
+from ftcli.model.heads import REWARD_HEAD, Classifier, Head, config_settings, is_classifier, stored_classes
 from ftcli.model.quantised import CAN_DEQUANTISE, SETTINGS, forget_quantisation, stored_as, stored_settings
+from ftcli.model.structure import is_bidirectional
 from ftcli.recipe.models import BaseModel
+from ftcli.recipe.trainers import Problem
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ class ModelInfo:
     tokenizer: Any
     generation_config: Any
     key: str = "base_model"  # where the recipe names it
-    scalar: bool = False  # it is a reward model: its head gives one score, and not logits
+    head: Head | None = None  # None for a language model
+    replaces_head: bool = False  # the checkpoint is a classifier of other labels
     warnings: tuple[str, ...] = ()
     new_token_ids: tuple[int, ...] = ()
     grown: bool = False  # `config` has a larger vocabulary than the checkpoint
@@ -48,6 +52,11 @@ class ModelInfo:
         return self.config.get_text_config(decoder=True)
 
     @property
+    def lacks_head(self) -> bool:
+        """Returns whether it is to be a classifier, and the checkpoint has no trained output layer for that."""
+        return isinstance(self.head, Classifier) and (self.replaces_head or not is_classifier(self.config))
+
+    @property
     def stop_ids(self) -> list[int]:
         """Returns the ids of the tokens that the model already stops on."""
         ids = self.generation_config.eos_token_id
@@ -58,38 +67,46 @@ class ModelInfo:
         return list(ids or ())
 
 
-def is_classifier(config: Any) -> bool:
-    """Returns whether the checkpoint has a head that scores a sequence, as a reward model does."""
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-
-
 def hub_options(spec: BaseModel) -> dict[str, Any]:
     """Returns the arguments that every `from_pretrained` of this model gets."""
     return {"revision": spec.revision, "trust_remote_code": spec.trust_remote_code}
 
 
-def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") -> ModelInfo:
-    """Reads all but a model's weights. `scalar` asks for a reward head, and `key` names the model in errors."""
+def open_base(spec: BaseModel, head: Head | None = None, key: str = "base_model") -> ModelInfo:
+    """Reads all but a model's weights. Without a `head` it is a language model. `key` names the model in errors."""
     with explained(spec, key):
         if not os.path.isabs(spec.name):
             # Pinning the commit makes every later file come from the same revision.
             snapshot = Path(hf_hub_download(spec.name, "config.json", revision=spec.revision)).parent
             spec = spec.model_copy(update={"revision": snapshot.name})
-        base = config_alone(spec, scalar, key)
+        base = config_alone(spec, head, key)
         config = base.config
         if config.is_encoder_decoder:
             raise InputError(f"{key}: {spec.name} is an encoder-decoder model.\n  Give a causal language model.")
-        if not scalar and is_classifier(config):
-            raise InputError(f"{key}: {spec.name} is a reward model or classifier.\n  Give a causal language model.")
+        if head is None:
+            _require_language_model(base)
         tokenizer = _load_tokenizer(spec, config, key)
         try:
             generation_config = GenerationConfig.from_pretrained(spec.name, revision=spec.revision or "main")
         except OSError:
             generation_config = GenerationConfig.from_model_config(config)
-    if scalar and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not spec.trust_remote_code:
-        cause = f"{key}: transformers has no reward model for {config.model_type}, so the result could not be loaded."
+    has_head_class = type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or spec.trust_remote_code
+    if isinstance(head, Classifier) and not has_head_class:
+        kind = "reward model" if head == REWARD_HEAD else "classifier"
+        cause = f"{key}: transformers has no {kind} for {config.model_type}, so the result could not be loaded."
         raise InputError(f"{cause}\n  Choose a model of another family.")
     return replace(base, tokenizer=tokenizer, generation_config=generation_config)
+
+
+def _require_language_model(base: ModelInfo) -> None:
+    name = f"{base.key}: {base.spec.name}"
+    fix = "Give a causal language model."
+    if base.key == "base_model":
+        fix = "Give a causal language model, or set trainer.type to classify, rerank, embed or reward."
+    if is_classifier(base.config):
+        raise InputError(f"{name} is a reward model or classifier.\n  {fix}")
+    if is_bidirectional(base.config):
+        raise InputError(f"{name} is an encoder, which writes no text.\n  {fix}")
 
 
 def _load_tokenizer(spec: BaseModel, config: Any, key: str) -> Any:
@@ -107,13 +124,12 @@ def _load_tokenizer(spec: BaseModel, config: Any, key: str) -> Any:
     return tokenizer
 
 
-def config_alone(spec: BaseModel, scalar: bool = False, key: str = "base_model") -> ModelInfo:
+def config_alone(spec: BaseModel, head: Head | None = None, key: str = "base_model") -> ModelInfo:
     """Reads only a model's config, which is enough to plan with. Its tokenizer and generation config are None."""
     with explained(spec, key):
         config = AutoConfig.from_pretrained(spec.name, **hub_options(spec))
-    if scalar:
-        config.num_labels = 1
-    base = ModelInfo(spec, config, None, None, key, scalar, quantization_config=stored_settings(config))
+    config.update(config_settings(head))
+    base = ModelInfo(spec, config, None, None, key, head, quantization_config=stored_settings(config))
     return replace(base, dequantised_from=_to_dequantise(config, spec, key))
 
 
@@ -168,10 +184,36 @@ def trained_rows(indices: dict[str, list[int]] | list[int] | None) -> set[int]:
     return set(indices or ())
 
 
-def with_padding(base: ModelInfo, marker_ids: Collection[int]) -> ModelInfo:
-    """Sets a reward model's padding token to one that never ends a sequence, and adds a token if there is none.
+def with_classes(base: ModelInfo, problem: Problem, labels: Sequence[str]) -> ModelInfo:
+    """Returns `base` with a head for these labels. A classifier that has them all keeps its head, and its order."""
+    head = Classifier(problem, tuple(labels))
+    replaces_head = base.replaces_head
+    if is_classifier(base.config):
+        stored = stored_classes(base.config)
+        if stored.problem == problem and set(labels) <= set(stored.labels):
+            head = stored
+        else:
+            replaces_head = True
+    base.config.update(config_settings(head))
+    return replace(base, head=head, replaces_head=replaces_head)
 
-    transformers reads the reward at the last token that is not padding. `marker_ids` are the chat template's tokens.
+
+def end_texts_with_eos(tokenizer: Any) -> None:
+    """Has a decoder's tokenizer end each text with its end-of-text token, which is saved with it.
+
+    That token parts the texts of a pair, and gives a new head one kind of token to be read at.
+    """
+    ids = tokenizer.encode("a")
+    tokenizer.padding_side = "right"
+    if tokenizer.eos_token_id not in (None, ids[-1]):
+        tokenizer.add_bos_token = ids[0] == tokenizer.bos_token_id
+        tokenizer.add_eos_token = True
+
+
+def with_padding(base: ModelInfo, marker_ids: Collection[int]) -> ModelInfo:
+    """Sets a decoder's padding token to one that never ends a sequence, and adds a token if there is none.
+
+    transformers reads a head at the last token that is not padding. `marker_ids` are the chat template's tokens.
     """
     tokenizer = base.tokenizer
     specials = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special]

@@ -24,6 +24,7 @@ from transformers.modeling_utils import load_state_dict
 
 from ftcli.errors import InputError, listing
 from ftcli.model.base import ModelInfo
+from ftcli.model.structure import head_of, is_bidirectional, is_within
 from ftcli.model.unpacking import PACKED_KINDS, PackedWeight, only_serves_rounding, with_packed_weights
 
 Tensors = dict[str, Tensor | PackedWeight]
@@ -32,6 +33,11 @@ _PLAIN_TYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _CONSTANT = re.compile(
     r"(^|[._])(inv_freq|cos_cached|sin_cached|position_ids|causal_mask|masked_bias|_extra_state|_float_tensor)$"
     r"|\.(attn|attention|crossattention)\.bias$|decoder\.version$"
+)
+# What an encoder was pretrained with, and the head of a classifier that is to get another.
+_OLD_HEAD = re.compile(
+    r"(cls|lm_head|lm_predictions|mask_predictions|(discriminator|generator)_\w+|vocab_\w+|predictions|sop_classifier"
+    r"|head|decoder|pre_classifier|classifier|score|(\w+\.)?pooler)\.(?!layers?\.)"
 )
 _PREDICTION_MODULE = re.compile(r"(^|\.)mtp[._]")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
@@ -62,7 +68,7 @@ def load_report(model: Any) -> LoadReport:
 def accounted_for(base: ModelInfo, language_model: Callable[[], Any]) -> Iterator[None]:
     """Makes `from_pretrained` check the checkpoint's tensors, and unpack those in FP8 or MXFP4.
 
-    `language_model` builds the model without weights and with its usual head, which a reward head takes the place of.
+    `language_model` builds the model without weights and with its usual head, which another head may take the place of.
     """
     stock = PreTrainedModel._load_pretrained_model
     place = f"{base.key}: {base.spec.name}"
@@ -85,13 +91,18 @@ def accounted_for(base: ModelInfo, language_model: Callable[[], Any]) -> Iterato
         unused = _without_dispensable(unused, model, transforms, is_packed)
         carried = unused if base.spec.unused_tensors == "carry" else _to_carry(unused, model, base)
         unknown = unused.keys() - carried.keys()
-        if unknown and base.scalar:  # the old head, and anything else that only the language model knows
+        if base.head:
+            unknown = {name for name in unknown if not _OLD_HEAD.match(name)}
+        if unknown and base.head and not is_bidirectional(base.config):  # what only the language model knows
             whole = language_model()
             unknown -= _targets(unknown, whole, get_model_conversion_mapping(whole)).keys()
             unknown -= _to_carry(unused, whole, base).keys()
         _require_none_unused(unknown, model, base)
 
         used = {name: tensors[name] for name in targets if name not in repeated}
+        if base.replaces_head:
+            output_layer = [name for name, module in model.named_modules() if module is head_of(model)]
+            used = {name: tensor for name, tensor in used.items() if not is_within(targets[name].name, output_layer)}
         result, offloaded = stock(model, used, checkpoint_files, load_config, **options)
         _require_none_unused(result.unexpected_keys, model, base)
         _require_fitting_shapes(result, place)
@@ -243,8 +254,8 @@ def _require_fitting_shapes(result: Any, place: str) -> None:
     fix = "Give it the config.json that it was made with."
     if result.mismatched_keys:
         name, stored, wanted = min(result.mismatched_keys)
-        if name == "score.weight":
-            fix = "A reward model gives one score. Give a language model, or a classifier with one label."
+        if name.startswith(("score.", "classifier.")):
+            fix = "A reward model or a reranker gives one score. Give a language model, or a classifier with one label."
         raise InputError(f"{place} has {name} of shape {list(stored)}, and the model needs {list(wanted)}.\n  {fix}")
     if result.conversion_errors:
         raise InputError(f"{place} has tensors that do not add up to {min(result.conversion_errors)}.\n  {fix}")

@@ -27,7 +27,9 @@ from ftcli.model.base import ModelInfo
 from ftcli.model.carrying import INDEX, WEIGHTS
 from ftcli.model.checkpoint import load_report
 from ftcli.model.compatibility import write_for_older_transformers
+from ftcli.model.heads import Classifier, Embedder, write_embedder
 from ftcli.model.scratch import Scratch, in_chunks
+from ftcli.model.structure import is_bidirectional
 from ftcli.model.vision import save_processor
 
 SHARD_BYTES = 5 * 10**9
@@ -51,9 +53,9 @@ class Exporter:
     def saves_adapter(self) -> bool:
         """Returns whether the folder gets an adapter, and not a whole model.
 
-        A reward model is saved whole: an adapter cannot carry the config that makes transformers read it rightly.
+        A model that writes no text is saved whole, since an adapter cannot carry the config of its head.
         """
-        return self.adapter is not None and not self.base.scalar
+        return self.adapter is not None and not self.base.head
 
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
         """Writes the model or adapter with these `weights` to `folder`, with its config and tokenizer.
@@ -95,10 +97,13 @@ class Exporter:
 
     def _save_the_rest(self, folder: Path) -> None:
         """Writes all but the model's weights and config: carried tensors, stop tokens, tokenizer and processor."""
-        if self.adapter is None and not self.base.scalar:
+        head = self.base.head
+        if self.adapter is None and not head:
             carrying.add_tensors(load_report(self.model).carried_tensors(self.dtype), folder)
-        if not self.base.scalar:
+        if not head:
             self._save_generation_config(folder)
+        if isinstance(head, Embedder):
+            write_embedder(head, self.base.text_config.hidden_size, folder)
         tokenizer = copy.copy(self.base.tokenizer)
         has_template = isinstance(tokenizer.chat_template, dict) and self.template in tokenizer.chat_template.values()
         if not has_template:  # several named templates are kept, if training used one of them
@@ -155,15 +160,18 @@ class Exporter:
         return tensor
 
     def _save_whole(self, weights: dict[str, Tensor], folder: Path) -> None:
-        if not self.base.scalar:
+        if not self.base.head:
             self.model.generation_config = type(self.model.generation_config)()  # ours is written afterwards
         self.model.save_pretrained(folder, state_dict=weights, max_shard_size=SHARD_BYTES)
         config = copy.deepcopy(self.model.config)  # which now names the dtype in memory, not that of `weights`
         for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
             if part is not None:
                 part.dtype = self.dtype
-        if self.base.scalar:
+        head = self.base.head
+        if head and not is_bidirectional(config):
             config.get_text_config().pad_token_id = self.base.tokenizer.pad_token_id
+        if isinstance(head, Classifier) and head.ranks_passages:  # so that CrossEncoder gives the scores as they are
+            config.sentence_transformers = {"activation_fn": "torch.nn.modules.linear.Identity"}
         config.save_pretrained(folder)
 
     def _save_generation_config(self, folder: Path) -> None:

@@ -11,6 +11,7 @@ from accelerate import init_empty_weights
 from torch import nn
 from transformers import (
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
@@ -21,8 +22,9 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from ftcli.errors import InputError, RunError, listing
-from ftcli.model.base import ModelInfo, explained, hub_options, is_classifier
+from ftcli.model.base import ModelInfo, explained, hub_options
 from ftcli.model.checkpoint import accounted_for, unreported_missing
+from ftcli.model.heads import Classifier, config_settings
 from ftcli.model.quantised import (
     correct_cpu_dequantising,
     dequantise,
@@ -32,17 +34,28 @@ from ftcli.model.quantised import (
     make_trainable_through,
     stored_as,
 )
-from ftcli.model.structure import body_of, head_of, image_modules, quantised_layers, text_modules
+from ftcli.model.structure import (
+    body_of,
+    head_modules,
+    head_of,
+    idle_modules,
+    image_modules,
+    is_bidirectional,
+    is_within,
+    quantised_layers,
+    text_modules,
+)
 from ftcli.model.unpacking import PACKED_KINDS
 
 # Without this environment variable, transformers reads the whole checkpoint ahead.
 ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
+_ENCODER_HEAD_SIZE = 0.02  # the standard deviation that transformers starts it with
 
 
 def auto_class(base: ModelInfo) -> Any:
     """Returns the transformers Auto class that loads the checkpoint in its saved architecture."""
-    if base.scalar:
-        return AutoModelForSequenceClassification
+    if base.head:
+        return AutoModelForSequenceClassification if isinstance(base.head, Classifier) else AutoModel
     # For some multimodal checkpoints, AutoModelForCausalLM would load the text part alone, as another architecture.
     multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(base.config.model_type)
     if multimodal in (base.config.architectures or ()):
@@ -79,18 +92,17 @@ def load_model(base: ModelInfo, dtype: torch.dtype, device: torch.device | None 
 
     Each weight goes straight to the device, and is quantised there if the recipe asks for that.
     """
-    model, has_new_head = load_weights(base, dtype, device)
-    return finish_loading(model, base, has_new_head)
+    model, new_weights = load_weights(base, dtype, device)
+    return finish_loading(model, base, new_weights)
 
 
-def load_weights(base: ModelInfo, dtype: torch.dtype, device: torch.device | None = None) -> tuple[Any, bool]:
-    """Loads a checkpoint, without `finish_loading`. Returns the model, and whether its reward head is a new one.
+def load_weights(base: ModelInfo, dtype: torch.dtype, device: torch.device | None = None) -> tuple[Any, list[str]]:
+    """Loads a checkpoint, without `finish_loading`. Returns the model, and the names of a new head's weights.
 
     It raises an InputError if any other weight is missing from the checkpoint.
     """
     options = _options(base, dtype) | _checkpoint_options(base, device or torch.device("cpu"))
-    language_model = partial(skeleton, replace(base, scalar=False), dtype)
-    with explained(base.spec, base.key), accounted_for(base, language_model):
+    with explained(base.spec, base.key), accounted_for(base, partial(_with_usual_head, base, dtype)):
         model, report = auto_class(base).from_pretrained(
             base.spec.name, revision=base.spec.revision, output_loading_info=True, **options
         )
@@ -102,14 +114,19 @@ def load_weights(base: ModelInfo, dtype: torch.dtype, device: torch.device | Non
     _keep_weights_still(model)
 
     missing = set(report["missing_keys"]) | unreported_missing(model)
-    has_new_head = base.scalar and not is_classifier(base.config) and "score.weight" in missing
-    if has_new_head:
-        missing.remove("score.weight")
+    may_be_new = idle_modules(model) | (head_modules(model) if base.lacks_head else {})
+    new_weights = sorted(name for name in missing if is_within(name, may_be_new))
+    missing -= set(new_weights)
     if missing:
         names = listing(sorted(missing), 3)
         cause = f"{base.key}: {base.spec.name} has no weights for {names}, which would start random."
-        raise InputError(f"{cause}\n  Give a whole causal language model.")
-    return model, has_new_head
+        raise InputError(f"{cause}\n  Give a whole {'model' if base.head else 'causal language model'}.")
+    return model, new_weights
+
+
+def _with_usual_head(base: ModelInfo, dtype: torch.dtype) -> Any:
+    """Builds the decoder as a language model without weights, whatever head it is to get."""
+    return skeleton(replace(base, head=None), dtype)
 
 
 def _checkpoint_options(base: ModelInfo, device: torch.device) -> dict[str, Any]:
@@ -118,10 +135,10 @@ def _checkpoint_options(base: ModelInfo, device: torch.device) -> dict[str, Any]
     options: dict[str, Any] = {"use_kernels": False}
     if base.dequantised_from in PACKED_KINDS:
         options["config"] = _unquantised_config(base)
-    elif base.scalar:
-        options["num_labels"] = 1
+    else:
+        options |= config_settings(base.head)
     if base.spec.quantization:
-        skipped = unquantised_modules(base) if base.sees_images else None
+        skipped = unquantised_modules(base) if base.sees_images or base.head else None
         options |= loading_options(base.spec.quantization, base.config, skipped)
     if base.spec.quantization or base.dequantised_from or device.type != "cpu":
         options["device_map"] = {"": device}
@@ -133,8 +150,7 @@ def _unquantised_config(base: ModelInfo) -> Any:
     with explained(base.spec, base.key):
         config = AutoConfig.from_pretrained(base.spec.name, **hub_options(base.spec))  # base.config may have grown
     forget_quantisation(config)
-    if base.scalar:
-        config.num_labels = 1
+    config.update(config_settings(base.head))
     return config
 
 
@@ -145,16 +161,17 @@ def unquantised_modules(base: ModelInfo) -> list[str]:
     """
     model = skeleton(base, torch.float32)
     head_names = [name for name, module in model.named_modules() if module is head_of(model)]
-    return [*image_modules(model), *head_names]
+    return list(dict.fromkeys([*image_modules(model), *head_names, *head_modules(model), *idle_modules(model)]))
 
 
-def finish_loading(model: Any, base: ModelInfo, has_new_head: bool) -> Any:
-    """Adds embedding rows for any new tokens and prepares a reward head, in place. Returns the model."""
+def finish_loading(model: Any, base: ModelInfo, new_weights: Sequence[str]) -> Any:
+    """Adds embedding rows for any new tokens and starts any new head, in place. Returns the model."""
     if base.grown:
         torch.manual_seed(0)  # new rows are the mean of the old, plus a trace of noise
         model.resize_token_embeddings(base.text_config.vocab_size)
-    if base.scalar:
-        _prepare_reward_head(model, base, has_new_head)
+    _start_head(model, new_weights)
+    if isinstance(base.head, Classifier) and not is_bidirectional(base.config):
+        _require_last_token_head(model, base)
     return model
 
 
@@ -179,20 +196,31 @@ def _undo_other_rounding(model: Any, base: ModelInfo) -> None:
 
 
 @torch.no_grad()
-def _prepare_reward_head(model: Any, base: ModelInfo, is_new: bool) -> None:
-    """Initialises a new reward head, and checks that the model scores its last token with one linear layer."""
+def _start_head(model: Any, new_weights: Sequence[str]) -> None:
+    """Gives a new head's matrices the same values on every rank and in every run.
+
+    A decoder's head starts small, so that the first outputs are near zero and not noise to be unlearnt.
+    """
+    rng = torch.Generator().manual_seed(0)
+    for name in new_weights:
+        weight = model.get_parameter(name)
+        if weight.ndim == 2:
+            size = 0.05 / weight.shape[1] ** 0.5 if name == "score.weight" else _ENCODER_HEAD_SIZE
+            weight.copy_(torch.randn(weight.shape, generator=rng) * size)
+
+
+@torch.no_grad()
+def _require_last_token_head(model: Any, base: ModelInfo) -> None:
+    """Raises unless a decoder scores its last token with one linear layer, which is how ftcli computes its head."""
     head = getattr(model, "score", None)
     ids = torch.tensor([base.tokenizer.encode("a b", add_special_tokens=False)], device=model.device)
     if type(head) is nn.Linear and head.bias is None:
-        if is_new:  # it starts small, so that the first rewards are near zero and not noise to be unlearnt
-            noise = torch.randn(head.weight.shape, generator=torch.Generator().manual_seed(0))
-            head.weight.copy_(noise * 0.05 / head.in_features**0.5)
-        stock_reward = model(input_ids=ids).logits
+        stock_logits = model(input_ids=ids).logits
         hidden = body_of(model)(input_ids=ids)[0]
-        if torch.allclose(stock_reward, head(hidden)[:, -1], rtol=1e-2, atol=1e-4):
+        if torch.allclose(stock_logits, head(hidden)[:, -1], rtol=1e-2, atol=1e-4):
             return
     cause = f"base_model: {type(model).__name__} does not score the last token with one linear layer."
-    raise InputError(f"{cause}\n  Choose another model for a reward model.")
+    raise InputError(f"{cause}\n  Choose a model of another family.")
 
 
 def parameter_shapes(model: nn.Module) -> list[tuple[str, torch.Size]]:
@@ -244,3 +272,5 @@ def train_text_weights(model: Any, others: Sequence[str]) -> None:
     for parameter in model.parameters():
         if parameter not in trained:
             parameter.requires_grad_(False)
+    for module in idle_modules(model).values():
+        module.requires_grad_(False)

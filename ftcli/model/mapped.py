@@ -38,8 +38,8 @@ def load_mapped(base: ModelInfo, trained_in: torch.dtype, scratch: Scratch) -> A
         dtype = torch.bfloat16  # training saw the dequantised weights rounded to this
     checkpoint = None if base.dequantised_from else _Checkpoint(base)
     with _kept_in_files(scratch, checkpoint):
-        model, has_new_head = load_weights(base, dtype)
-    return finish_loading(_computing_in_fp32(model, base, scratch), base, has_new_head)
+        model, new_weights = load_weights(base, dtype)
+    return finish_loading(_computing_in_fp32(model, base, scratch), base, new_weights)
 
 
 @contextmanager

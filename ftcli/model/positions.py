@@ -5,7 +5,9 @@ from typing import Any
 
 from torch import nn
 
-_NUMBERED_AFTER_PADDING = re.compile("roberta|camembert|data2vec|xmod")  # their first position is the padding id + 1
+_NUMBERED_AFTER_PADDING = re.compile(
+    "roberta|camembert|data2vec|xmod|mpnet"
+)  # their first position is the padding id + 1
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:

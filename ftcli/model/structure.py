@@ -15,6 +15,7 @@ from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from ftcli.errors import InputError
@@ -52,8 +53,43 @@ _MIXER_KERNELS = {
 
 
 def head_of(model: Any) -> Any:
-    """Returns the model's output layer: the one that gives logits, or a reward model's score."""
-    return model.get_output_embeddings() or getattr(model, "score", None)
+    """Returns the model's output layer, which gives the logits of tokens or of labels. An embedding model has none."""
+    if predicts_tokens(model):
+        return model.get_output_embeddings()
+    layers = [layer for module in head_modules(model).values() for layer in module.modules()]
+    return next((layer for layer in reversed(layers) if isinstance(layer, nn.Linear)), None)
+
+
+def predicts_tokens(model: Any) -> bool:
+    """Returns whether it is a language model, and not a classifier or an embedding model."""
+    return model.get_output_embeddings() is not None or bool(model.can_generate())
+
+
+def head_modules(model: Any) -> dict[str, nn.Module]:
+    """Returns the modules of a classifier's head by name, with any pooler first. Other models have none."""
+    body = body_of(model)
+    if predicts_tokens(model) or body is model:
+        return {}
+    modules = {name: child for name, child in model.named_children() if body not in child.modules()}
+    if getattr(body, "pooler", None) is not None:
+        modules = {f"{model.base_model_prefix}.pooler": body.pooler} | modules
+    return {name: module for name, module in modules.items() if list(module.parameters())}
+
+
+def idle_modules(model: Any) -> dict[str, nn.Module]:
+    """Returns the modules that have no part in the model's output, by name. That is an embedding model's pooler."""
+    if body_of(model) is model and getattr(model, "pooler", None) is not None:
+        return {"pooler": model.pooler}
+    return {}
+
+
+def is_bidirectional(config: Any) -> bool:
+    """Returns whether each token sees the tokens after it too, as in an encoder."""
+    text = config.get_text_config(decoder=True)
+    if getattr(text, "is_causal", True) is False or getattr(text, "use_bidirectional_attention", None) is True:
+        return True
+    is_decoder = getattr(text, "is_decoder", False) or getattr(text, "causal", False)
+    return text.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder
 
 
 def body_of(model: Any) -> Any:

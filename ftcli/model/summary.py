@@ -7,7 +7,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils.other import ModulesToSaveWrapper
 
 from ftcli.errors import listing
-from ftcli.model.structure import expert_count, expert_weights, modules_of, quantised_layers, shape_of
+from ftcli.model.structure import expert_count, expert_weights, head_modules, modules_of, quantised_layers, shape_of
 
 
 def parameter_counts(model: Any) -> tuple[int, int]:
@@ -45,8 +45,8 @@ def _describe_adapter(model: Any) -> str:
     saved = _layer_names(model, ModulesToSaveWrapper)
     if saved:
         text += f"; all of {listing(saved)}"
-    if hasattr(model, "score"):
-        text += ", and the reward head"
+    if head_modules(model):
+        text += ", and the head"
     return text
 
 

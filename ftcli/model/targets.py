@@ -10,7 +10,9 @@ from ftcli.model.structure import (
     LINEAR,
     expert_count,
     expert_weights,
+    head_modules,
     head_of,
+    idle_modules,
     is_within,
     quantised_layers,
     text_modules,
@@ -137,8 +139,9 @@ def ends_with(name: str, ending: str) -> bool:
 
 
 def _modules(model: Any) -> dict[str, nn.Module]:
-    """Returns the modules that an adapter may name: the language model's. A reward head always trains whole."""
-    return {name: module for name, module in text_modules(model).items() if name != "score"}
+    """Returns the modules that an adapter may name: the language model's. A classifier's head always trains whole."""
+    others = head_modules(model) | idle_modules(model)
+    return {name: module for name, module in text_modules(model).items() if not is_within(name, others)}
 
 
 def _ends(model: Any) -> list[str]:

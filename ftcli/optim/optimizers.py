@@ -10,24 +10,29 @@ from torch import Tensor, nn
 
 from ftcli.forward.scorer import Scorer
 from ftcli.model.precision import has_bf16
-from ftcli.model.structure import shape_of
+from ftcli.model.structure import head_of, shape_of
 from ftcli.model.weight_roles import hidden_matrices
 from ftcli.optim.adafactor import Adafactor
 from ftcli.optim.muon import Muon
 from ftcli.recipe import optimizers as recipe
 
 
-def parameter_groups(model: Any, decay: float, lora_plus: float, whole: Container[Tensor] = ()) -> list[dict[str, Any]]:
+def parameter_groups(
+    model: Any, decay: float, lora_plus: float, whole: Container[Tensor] = (), head_rate: float = 1
+) -> list[dict[str, Any]]:
     """Returns the trainable parameters in an optimizer's groups. Matrices get weight decay; norms and biases do not.
 
-    A group's `rate` multiplies the learning rate, and is `lora_plus` for LoRA's B matrices. The parameters in `whole`
-    get groups that are marked for TwoStage's two stages.
+    A group's `rate` multiplies the learning rate: it is `lora_plus` for LoRA's B matrices, and `head_rate` for the
+    output layer. The parameters in `whole` get groups that are marked for TwoStage's two stages.
     """
+    head = set(head_of(model).parameters()) if head_rate != 1 else set()
     groups: dict[tuple[bool, bool, float], list[Tensor]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             exempt = len(shape_of(parameter)) < 2 or name.endswith("bias") or "norm" in name
-            rate = lora_plus if ".lora_B." in name else 1
+            rate = head_rate if parameter in head else 1
+            if ".lora_B." in name:
+                rate = lora_plus
             groups[exempt, parameter in whole, rate].append(parameter)
     return [
         {"params": parameters, "weight_decay": 0.0 if exempt else decay, "whole": is_whole, "rate": rate}
@@ -38,7 +43,10 @@ def parameter_groups(model: Any, decay: float, lora_plus: float, whole: Containe
 def build_optimizer(options: recipe.Optimizer, scorer: Scorer, lora_plus: float = 1) -> torch.optim.Optimizer:
     """Returns the optimizer that `options` name. Its learning rate is left to the engine to set before every step."""
     model = scorer.model
-    groups = partial(parameter_groups, model, options.weight_decay, lora_plus)
+    head_rate = 1.0
+    if options.head_learning_rate and options.learning_rate:
+        head_rate = options.head_learning_rate / options.learning_rate
+    groups = partial(parameter_groups, model, options.weight_decay, lora_plus, head_rate=head_rate)
     match options:
         case recipe.AdamW():
             return torch.optim.AdamW(groups(), **_adamw(options, scorer))

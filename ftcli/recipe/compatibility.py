@@ -66,6 +66,7 @@ _FOUND_ELSEWHERE = _is()
 FULL_TUNING = Feature("full fine-tuning", "adapter", not_)
 ADAPTER = Feature("an adapter", "adapter")
 ADAPTER_DROPOUT = Feature("an adapter's dropout", "adapter.dropout")
+SAVED_ADAPTER = Feature("a saved adapter", "adapter.path")
 DORA = Feature("DoRA", "adapter.dora")
 EXPERT_LORA = Feature("LoRA on experts", "adapter.experts")
 WHOLE_MODULES = Feature("modules that an adapter trains whole", "adapter.modules_to_save")
@@ -87,6 +88,7 @@ DEQUANTISED = Feature("a checkpoint that is dequantised", "base_model", _FOUND_E
 # Trainers and optimizers
 KTO = Feature("kto", "trainer.type", _is("kto"))
 REWARD_MODEL = Feature("a reward model", "trainer.type", _is("reward"))
+EMBED = Feature("embed", "trainer.type", _is("embed"))
 GKD = Feature("gkd", "trainer.type", _is("gkd"))
 GRPO = Feature("grpo", "trainer.type", _is("grpo"))
 ON_POLICY = Feature("gkd on the student's samples", "trainer.on_policy")
@@ -192,6 +194,9 @@ INCOMPATIBLE = (
     Incompatibility(DORA, EXPERT_LORA, Limit.PEFT, *_NOT_ON_EXPERTS),
     Incompatibility(ROUTER_BALANCING, ADAPTER, Limit.METHOD,
         "is for routers, which an adapter leaves frozen", "Remove it, or adapter."),
+    Incompatibility(SAVED_ADAPTER, EMBED, Limit.FTCLI,
+        "names the layers of a language model, which embed does not load",
+        "Export its run, and give the export as base_model."),
     Incompatibility(MUON_CLIP, ADAPTER, Limit.METHOD,
         "muon_clip scales the model's own weights, which an adapter leaves frozen", "Write muon, or remove adapter."),
 

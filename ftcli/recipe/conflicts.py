@@ -4,16 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ftcli.recipe import template
-from ftcli.recipe.data import READ_BY, Columns, KeepPrompt, Overflow, Task, TrainOn
+from ftcli.recipe.data import PASSAGE_TASKS, READ_BY, Columns, KeepPrompt, Overflow, Task, TrainOn
 from ftcli.recipe.evaluation import BuiltIn, Evaluation
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.sampling import SERVER_KEYS
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Chord, Common, Dpo, Gkd, Grpo, Precision, Samples, TrainVision
+from ftcli.recipe.trainers import Chord, Classify, Dpo, Gkd, Grpo, Precision, Problem, Samples, Trainer, TrainVision
 from ftcli.recipe.values import Section
 
 _REMOVE = "Remove it."
+CLASS_KEYS = ("labels", "class_weights", "label_smoothing")  # of classify, where it gives labels
+_HEAD_COLUMNS = {
+    Task.CLASSES: "Name the text in data.prompt, and its label's column in data.label.",
+    **dict.fromkeys(PASSAGE_TASKS, "Name the texts in data.query, data.positive and data.negative."),
+}
 _ADD_EVALUATION_ROWS = "Add data.eval, such as 0.05, or remove this key."
 
 
@@ -39,7 +44,11 @@ def keys_without_effect(recipe: Recipe) -> Iterator[Conflict]:
         if isinstance(trainer, Gkd) and key.endswith(".completion"):
             cause += " when every answer is sampled, as on_policy: 1 and teacher_samples have it"
             fix = "Remove it. To score right answers, name their column in the --data of ftcli evaluate."
+        if trainer.trains_head and key.endswith((".text", ".prompt", ".completion")):
+            fix = _HEAD_COLUMNS[trainer.task]
         yield Conflict(key, cause, fix, ("trainer.type",))
+    if isinstance(trainer, Classify) and trainer.problem == Problem.REGRESSION:
+        yield from _if_set(trainer, "trainer", CLASS_KEYS, "on regression")
     if isinstance(trainer, Dpo):
         yield from _dpo(trainer)
     if isinstance(trainer, Gkd):
@@ -54,6 +63,10 @@ def keys_without_effect(recipe: Recipe) -> Iterator[Conflict]:
     if trainer.tf32 and trainer.precision != Precision.FP32:
         fix = "Remove it, or set trainer.precision to fp32."
         yield Conflict("trainer.tf32", "has no effect in half precision", fix, ("trainer.precision",))
+    if recipe.optimizer.head_learning_rate and (trainer.generates or trainer.task == Task.EMBEDDED):
+        yield Conflict("optimizer.head_learning_rate", f"has no effect on {trainer.type}", _REMOVE, ("trainer.type",))
+    elif recipe.optimizer.head_learning_rate and not recipe.learning_rate:
+        yield Conflict("optimizer.head_learning_rate", "follows learning_rate's schedule, which is 0", _REMOVE)
     if recipe.optimizer.decay is not None and recipe.optimizer.schedule != Schedule.WSD:
         fix = "Remove it, or set optimizer.schedule to wsd."
         yield Conflict("optimizer.decay", "has no effect with this schedule", fix, ("optimizer.schedule",))
@@ -159,6 +172,10 @@ def _data(recipe: Recipe) -> Iterator[Conflict]:
         if columns.fallback_prompt and not optional:
             cause = "is never used: there is no prompt beside it that has more columns"
             yield Conflict(f"{key}.fallback_prompt", cause, "Remove it, or set prompt.", (f"{key}.prompt",))
+        if columns.passages and (columns.positive or columns.negative):
+            yield Conflict(f"{key}.passages", "takes the place of positive and negative", "Keep one of the two ways.")
+        if columns.label and (columns.positive or columns.negative):
+            yield Conflict(f"{key}.label", "has no effect beside positive and negative", "Write passages for those.")
     for name in Columns.model_fields:
         if getattr(data, name) and not any(name in data.inherited(source) for _, source in sources):
             cause = "has no effect: every source has keys of its own instead"
@@ -187,7 +204,11 @@ def _preprocessing(recipe: Recipe) -> Iterator[Conflict]:
     if options.keep_prompt != KeepPrompt.END and options.overflow != Overflow.TRUNCATE_PROMPT:
         fix = "Set preprocessing.overflow to truncate_prompt, or remove this key."
         yield Conflict("preprocessing.keep_prompt", "has no prompts to shorten", fix, ("preprocessing.overflow",))
-    if all(recipe.data.completed(source).text for _, source in recipe.data.sources()):
+    if recipe.trainer.trains_head:
+        for name in options.only_for_chats():
+            cause = f"has no effect on {recipe.trainer.type}, whose texts have no chat template"
+            yield Conflict(f"preprocessing.{name}", cause, _REMOVE, ("trainer.type",))
+    elif all(recipe.data.completed(source).text for _, source in recipe.data.sources()):
         for name in options.only_for_chats():
             yield Conflict(f"preprocessing.{name}", "has no effect on raw text", _REMOVE)
 
@@ -207,13 +228,22 @@ def _evaluation(recipe: Recipe) -> Iterator[Conflict]:
     if options.metrics and recipe.data.eval is None:
         depends_on = ("data.eval", "trainer.keep_best")
         yield Conflict("evaluation.metrics", "has nothing to evaluate on", _ADD_EVALUATION_ROWS, depends_on)
-    if options.limit and not options.metrics:
+    if options.corpus and recipe.data.eval is None:
+        yield Conflict("evaluation.corpus", "has no queries to be searched for", _ADD_EVALUATION_ROWS, ("data.eval",))
+    if options.limit and not options.metrics and not trainer.trains_head:
         fix = "Set evaluation.metrics, or remove this key."
         yield Conflict("evaluation.limit", "has no effect without metrics", fix, ("evaluation.metrics",))
 
 
-def evaluation_keys_without_effect(options: Evaluation, trainer: Common) -> Iterator[Conflict]:
+def evaluation_keys_without_effect(options: Evaluation, trainer: Trainer) -> Iterator[Conflict]:
     """Yields a conflict for each ignored key of an evaluation section, which may come from `evaluate`'s flags."""
+    if options.corpus and trainer.task != Task.EMBEDDED:
+        yield Conflict("evaluation.corpus", f"has no effect on {trainer.type}", _REMOVE, ("trainer.type",))
+    if trainer.trains_head:
+        named = [metric for metric in options.metrics if metric.type != "auto"]
+        of_answers = [name for name in Evaluation.model_fields if name != "corpus"]
+        when = f"on {trainer.type}, which writes no answers and always gives all its metrics"
+        yield from _if_set(options.model_copy(update={"metrics": named}), "evaluation", tuple(of_answers), when)
     if options != Evaluation() and options.metrics != [BuiltIn(type="auto")] and trainer.task == Task.SCORED_PAIRS:
         yield Conflict("evaluation", "is about answers, and a reward model gives none", _REMOVE, ("trainer.type",))
     if options.choices and options.max_new_tokens:

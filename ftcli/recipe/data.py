@@ -4,7 +4,7 @@ import codecs
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from enum import StrEnum
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
@@ -41,6 +41,14 @@ class Task(StrEnum):
     LABELLED = "labelled"
     PROMPTS = "prompts"
     REWARDED = "rewarded"  # prompts, with what a reward may need: the right answer and the other columns
+    CLASSES = "classes"  # a text, with its label, labels or number
+    RANKED = "ranked passages"  # a query with its passages, which are tokenised in pairs
+    EMBEDDED = "embedded passages"  # the same rows, in which each text is tokenised alone
+
+
+PASSAGE_TASKS = frozenset({Task.RANKED, Task.EMBEDDED})
+HEAD_TASKS = PASSAGE_TASKS | {Task.CLASSES}  # their rows are plain texts, with no chat template
+_CHAT_TASKS = frozenset(Task) - HEAD_TASKS
 
 
 class Overflow(StrEnum):
@@ -107,14 +115,21 @@ Location = Annotated[
 # Ways to say where a row's text is. Keys of different ways do not go together.
 WAYS = (("prompt", "fallback_prompt", "completion", "history"), ("messages",), ("text",))
 FOR_CHATS = ("system", "tools", "images", "roles")  # the column keys that raw text has no use for
-TEMPLATES = ("system", "prompt", "fallback_prompt", "completion", "text", "chosen", "rejected")
+TEMPLATES = (
+    *("system", "prompt", "fallback_prompt", "completion", "text", "chosen", "rejected"),
+    *("second_text", "query", "positive", "negative", "passages"),
+)
 # The column keys that only some tasks read.
-READ_BY = {
+READ_BY: dict[str, Collection[Task]] = {
+    **dict.fromkeys(("system", "history", "messages", "roles", "tools", "images"), _CHAT_TASKS),
+    **dict.fromkeys(("prompt", "fallback_prompt"), _CHAT_TASKS | {Task.CLASSES}),
+    **dict.fromkeys(("second_text", "label_separator"), (Task.CLASSES,)),
+    **dict.fromkeys(("query", "positive", "negative", "passages"), PASSAGE_TASKS),
     "text": {Task.ANSWERS},
     "completion": {Task.ANSWERS, Task.LABELLED, Task.REWARDED},
     "chosen": {Task.PAIRS, Task.SCORED_PAIRS},
     "rejected": {Task.PAIRS, Task.SCORED_PAIRS},
-    "label": {Task.LABELLED},
+    "label": {Task.LABELLED, *HEAD_TASKS},
     "margin": {Task.SCORED_PAIRS},
 }
 
@@ -154,7 +169,7 @@ class Columns(Section):
     system: PublicText | None = None
     """A template for the system message."""
     prompt: PublicText | None = None
-    """A template for the user's message, such as "{text}"; null looks for a known column."""
+    """A template for the user's message or the text to classify, such as "{text}"; null looks for a known column."""
     fallback_prompt: PublicText | None = None
     """A template in place of prompt, for rows in which a column that only prompt uses is blank."""
     completion: PublicText | None = None
@@ -176,7 +191,19 @@ class Columns(Section):
     rejected: PublicText | None = None
     """For dpo and reward: a template for the worse answer; null looks for a known column."""
     label: PublicText | None = None
-    """For kto: the column that says whether the answer is good; null looks for label or kto_tag."""
+    """The column with classify's label, the relevance of passages, or kto's good or bad; null looks for a known one."""
+    label_separator: PublicText | None = None
+    """For classify: what stands between a row's several labels, such as a comma; null takes only a list as several."""
+    second_text: PublicText | None = None
+    """For classify: a template for a second text, which makes a pair with the prompt, such as "{hypothesis}"."""
+    query: PublicText | None = None
+    """For rerank and embed: a template for the query; null looks for a known column."""
+    positive: PublicText | None = None
+    """For rerank and embed: a template for the passage that answers it, or a column of several, such as "{pos}"."""
+    negative: PublicText | None = None
+    """For rerank and embed: likewise for the passages that do not; null looks for known columns."""
+    passages: PublicText | None = None
+    """For rerank and embed, in place of positive and negative: the passages whose relevance is in label."""
     margin: PublicText | None = None
     """For reward: the column with the least lead that the chosen answer should have; null looks for margin."""
     map: Mappings | None = None

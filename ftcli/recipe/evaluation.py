@@ -20,7 +20,10 @@ FAMILIES = {
     "tools": ("tool_decision", "tool_name", "tool_arguments"),
 }
 FAMILY_OF = {name: family for family, names in FAMILIES.items() for name in names}
-LOWER_IS_BETTER = ("loss", "perplexity", "divergence", "not_a_label", "calibration_error", "log_loss", "general_loss")
+LOWER_IS_BETTER = (
+    *("loss", "perplexity", "divergence", "general_loss"),
+    *("not_a_label", "calibration_error", "log_loss", "rmse", "mae"),
+)
 
 
 class Turns(StrEnum):
@@ -89,6 +92,8 @@ class Evaluation(Section):
     """The longest answer; null is twice the longest right one."""
     limit: Count | None = None
     """In training, answer only a fixed sample of this many rows; for free text, of this many prompts."""
+    corpus: Annotated[Source | None, short_form("train", Path | Source | None)] = None
+    """For embed: further passages to search among, beside the evaluation rows'; as a path or with data.train's keys."""
 
     def names(self) -> list[str]:
         """Returns the name that each metric is logged under, leaving out the built-in metrics."""

@@ -84,6 +84,7 @@ def evaluation_of(
     choices: str | Sequence[str] | None,
     turns: str | None,
     general: Source | None,
+    corpus: Source | None = None,
 ) -> Evaluation:
     """Returns the recipe's evaluation section, changed by the flags of `evaluate`.
 
@@ -103,10 +104,14 @@ def evaluation_of(
         values |= {"choices": _labels(choices), "max_new_tokens": None}
     if turns:
         values["turns"] = turns
+    if corpus:
+        values["corpus"] = corpus
     options = _validated(Evaluation, values, ("evaluation",))
     for check in (evaluation_keys_without_effect, unusable_metrics):
         for conflict in check(options, recipe.trainer):
-            raise InputError(f"--metrics: {conflict.cause}.\n  {conflict.fix}")
+            name = conflict.key.removeprefix("evaluation.")
+            flag = name if name in ("choices", "turns", "corpus") else "metrics"
+            raise InputError(f"--{flag}: {conflict.cause}.\n  {conflict.fix}")
     return options
 
 

@@ -21,7 +21,9 @@ class _Optimizer(Section):
     times_adamw_rate: ClassVar[int] = 1  # its default learning rate, as a multiple of AdamW's
 
     learning_rate: Annotated[float, Field(ge=0)] | None = None
-    """The peak rate; null is 2e-4 with an adapter, else 1e-5; for dpo, kto, grpo 1e-5 or 1e-6; for Muon, thrice."""
+    """The peak rate; null is the trainer's default in docs/optimizers.md: for sft, 2e-4 with an adapter, else 1e-5."""
+    head_learning_rate: Annotated[float, Field(gt=0)] | None = None
+    """For classify, rerank and reward: the peak rate of the output layer, which starts new; null is learning_rate."""
     weight_decay: Annotated[float, Field(ge=0)] = 0
     """Weight decay on matrices; norms and biases get none."""
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0

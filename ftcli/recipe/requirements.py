@@ -168,10 +168,12 @@ def _column_meant_by(text: str) -> str:
 
 def _best_metric(recipe: Recipe) -> Iterator[Conflict]:
     trainer = recipe.trainer
-    known = [*trainer.own_metrics, *FAMILY_OF, *recipe.evaluation.names()]
+    known = recipe.metric_names()
     if trainer.keep_best is None or trainer.keep_best in known:
         return
     fix = f"Write {' or '.join(trainer.own_metrics)}, or a metric of the answers such as macro_f1."
+    if trainer.trains_head:
+        fix = f"Write one of {', '.join(known)}."
     meant = closest(trainer.keep_best, known, cutoff=0.8)
     if meant:
         fix = f"Did you mean {meant}?"

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ftcli.recipe.data import Data, Preprocessing, Source
-from ftcli.recipe.evaluation import Evaluation, Function, GeneralLoss
+from ftcli.recipe.evaluation import FAMILY_OF, Evaluation, Function, GeneralLoss
 from ftcli.recipe.models import Adapter, BaseModel, ContinuedLora, NamedModel
 from ftcli.recipe.optimizers import AdamW, Optimizer
 from ftcli.recipe.rewards import Python, file_of
@@ -151,7 +151,7 @@ class Recipe(Section):
         return self.data.model_copy(update={"train": chord.expert or self.data.train, "eval": None})
 
     def keyed_sources(self) -> dict[str, Source]:
-        """Returns every source by its key: those of training, evaluation, CHORD and the general loss."""
+        """Returns every source by its key: those of training, evaluation, CHORD, the general loss and a corpus."""
         sources = dict(self.data.sources())
         chord = self.trainer.expert_mixing
         if chord and chord.expert:
@@ -159,6 +159,8 @@ class Recipe(Section):
         for index, metric in enumerate(self.evaluation.metrics):
             if isinstance(metric, GeneralLoss):
                 sources[f"evaluation.metrics.{index}.data"] = metric.data
+        if self.evaluation.corpus:
+            sources["evaluation.corpus"] = self.evaluation.corpus
         return sources
 
     def all_sources(self) -> list[Source]:
@@ -167,7 +169,15 @@ class Recipe(Section):
 
     def evaluation_in_training(self) -> Evaluation:
         """Returns the evaluation section, with the metric that trainer.keep_best names added to it."""
+        if self.trainer.keep_best in self.trainer.own_metrics:
+            return self.evaluation
         return self.evaluation.having(self.trainer.keep_best)
+
+    def metric_names(self) -> list[str]:
+        """Returns the metrics that trainer.keep_best or a sweep may go by."""
+        if self.trainer.trains_head:
+            return list(self.trainer.own_metrics)
+        return [*self.trainer.own_metrics, *FAMILY_OF, *self.evaluation.names()]
 
     def metric_files(self) -> list[Path]:
         """Returns the Python file of each metric that is a function of the user's."""

@@ -6,12 +6,13 @@ The rest of ftcli asks that, and not which trainer runs. `Common` lists the decl
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from ftcli.recipe import template
-from ftcli.recipe.data import Source, Task
+from ftcli.recipe.data import HEAD_TASKS, Source, Task
+from ftcli.recipe.marks import Mark
 from ftcli.recipe.models import BaseModel, NamedModel
 from ftcli.recipe.rewards import ClassName, FunctionName, Model, WrittenReward
 from ftcli.recipe.sampling import Sampling, SamplingEngine, TrainingSampling
@@ -73,6 +74,38 @@ class GrpoLoss(StrEnum):
     GRPO = "grpo"
     DAPO = "dapo"
     DR_GRPO = "dr_grpo"
+
+
+class Problem(StrEnum):
+    """Says what a classifier gives for a text: one label, any number of labels, or a number."""
+
+    AUTO = "auto"
+    SINGLE_LABEL = "single_label"
+    MULTI_LABEL = "multi_label"
+    REGRESSION = "regression"
+
+
+class RerankLoss(StrEnum):
+    """Lists the losses of rerank."""
+
+    POINTWISE = "pointwise"
+    LISTWISE = "listwise"
+
+
+class EmbedLoss(StrEnum):
+    """Lists the losses of embed."""
+
+    INFONCE = "infonce"
+
+
+class Pooling(StrEnum):
+    """Says how the hidden states of a text's tokens become its vector."""
+
+    AUTO = "auto"
+    MEAN = "mean"
+    WEIGHTED_MEAN = "weighted_mean"
+    FIRST_TOKEN = "first_token"
+    LAST_TOKEN = "last_token"
 
 
 class Scaling(StrEnum):
@@ -218,6 +251,21 @@ class Common(Section):
     def parsed_as(self) -> Task:
         """Returns the kind of rows that records are parsed as, which may hold more than `task` needs."""
         return self.task
+
+    @property
+    def trains_head(self) -> bool:
+        """Returns whether the model is to give labels, rankings or vectors for plain texts."""
+        return self.task in HEAD_TASKS
+
+    @property
+    def generates(self) -> bool:
+        """Returns whether the model is to write text."""
+        return not self.trains_head and self.task != Task.SCORED_PAIRS
+
+    @property
+    def separates_sequences(self) -> bool:
+        """Returns whether a record's sequences go into micro-batches one by one, so that no pass need hold them all."""
+        return False
 
     @property
     def updates_per_batch(self) -> int:
@@ -374,6 +422,101 @@ class Reward(_Preference):
     @property
     def task(self) -> Task:
         return Task.SCORED_PAIRS
+
+
+CLASS_METRICS = {  # of each problem, with the one that a sweep ranks by first
+    Problem.SINGLE_LABEL: ("accuracy", "macro_f1", "calibration_error", "loss"),
+    Problem.MULTI_LABEL: ("micro_f1", "macro_f1", "accuracy", "calibration_error", "loss"),
+    Problem.REGRESSION: ("rmse", "mae", "pearson", "spearman", "loss"),
+}
+RETRIEVAL_METRICS = ("ndcg_at_10", "mrr_at_10", "recall_at_1", "recall_at_10")
+
+
+def _all_different(items: list[Any] | None) -> list[Any] | None:
+    if items and len(set(items)) < len(items):
+        raise ValueError("lists an item twice. Keep one.")
+    return items
+
+
+class _Head(Common):
+    learning_rates = (5e-4, 2e-5)
+    logit_copies = 0
+
+
+class Classify(_Head):
+    """Trains transformers' sequence-classification head to give a text's label, its labels or a number."""
+
+    has_dropout = True
+    own_metrics = tuple(dict.fromkeys(["loss", *(name for names in CLASS_METRICS.values() for name in names)]))
+
+    type: Literal["classify"]
+    """The training method."""
+    problem: Problem = Problem.AUTO
+    """For classify: auto is multi_label if rows have lists, regression if they have fractions, else single_label."""
+    labels: Annotated[Annotated[list[Text], Field(min_length=2)] | None, AfterValidator(_all_different)] = None
+    """For classify: every label, in the order of the head's outputs; null is those of the training rows, sorted."""
+    class_weights: Literal["balanced"] | dict[Text, Annotated[float, Field(gt=0)]] | None = None
+    """For classify: balanced weighs rare labels up; or weights by label, as in {fraud: 10}, where the rest have 1."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0
+    """For classify: the share of each target that is spread evenly over the labels; 0.1 is usual."""
+
+    @property
+    def task(self) -> Task:
+        return Task.CLASSES
+
+    @property
+    def knows_outputs(self) -> bool:
+        """Returns whether these keys say what the head gives, without a look at the rows."""
+        return self.problem == Problem.REGRESSION or (self.problem != Problem.AUTO and bool(self.labels))
+
+
+class Rerank(_Head):
+    """Trains a cross-encoder, which reads a query with one passage and scores how well the passage answers it."""
+
+    own_metrics = (*RETRIEVAL_METRICS, "loss")
+
+    type: Literal["rerank"]
+    """The training method."""
+    loss: RerankLoss = RerankLoss.POINTWISE
+    """For rerank: pointwise, the default, judges each passage alone; listwise compares the passages of a row."""
+
+    @property
+    def task(self) -> Task:
+        return Task.RANKED
+
+    @property
+    def separates_sequences(self) -> bool:
+        return self.loss == RerankLoss.POINTWISE
+
+
+class Embed(_Head):
+    """Trains a model to give each text a vector, so that a query's is nearest to those of its positive passages."""
+
+    learning_rates = (2e-4, 2e-5)
+    own_metrics = (*RETRIEVAL_METRICS, "loss")
+
+    type: Literal["embed"]
+    """The training method."""
+    loss: EmbedLoss = EmbedLoss.INFONCE
+    """For embed: infonce, in which every other passage of the step is a negative."""
+    temperature: Annotated[float, Field(gt=0)] = 0.05
+    """For embed: cosine similarities are divided by this in the loss; 0.05 by default."""
+    matryoshka: Annotated[list[Count], AfterValidator(_all_different)] = Field(default_factory=list)
+    """For embed: shorter sizes that a vector may be cut to, such as [64, 128]. Each adds its loss."""
+    pooling: Pooling = Pooling.AUTO
+    """For embed: auto is the base model's pooling; without one, mean for an encoder and last_token for a decoder."""
+    query_prompt: Annotated[str, Mark.PUBLIC] | None = None
+    """For embed: text that goes before every query, such as "query: "; null is the base model's."""
+    passage_prompt: Annotated[str, Mark.PUBLIC] | None = None
+    """For embed: text that goes before every passage; null is the base model's."""
+
+    @property
+    def task(self) -> Task:
+        return Task.EMBEDDED
+
+    @property
+    def separates_sequences(self) -> bool:
+        return True
 
 
 class Samples(Common):
@@ -564,4 +707,7 @@ class Grpo(Samples):
         return self.model_copy(update={"reference": models.get("reference"), "rewards": rewards})
 
 
-Trainer = Annotated[Sft | Dpo | Kto | Reward | Gkd | Grpo, Field(discriminator="type"), default_type("sft")]
+HeadOptions = Classify | Rerank | Embed
+Trainer = Annotated[
+    Sft | Dpo | Kto | Reward | Gkd | Grpo | HeadOptions, Field(discriminator="type"), default_type("sft")
+]

@@ -6,14 +6,30 @@ from typing import Any
 import yaml
 
 from ftcli.disk.kinds import MANIFEST
+from ftcli.model.base import ModelInfo
 from ftcli.model.checkpoint import load_report
 from ftcli.model.export import Exporter
+from ftcli.model.heads import Classifier, Embedder
 from ftcli.model.loading import auto_class, needs_eager_attention, unquantised_modules
 from ftcli.model.quantised import SETTINGS, stored_as
+from ftcli.model.structure import is_bidirectional
 from ftcli.recipe.data import Task
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import Problem
 
 _DEQUANTISING_CONFIGS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
+_PROMPT_KEYS = {"system", "prompt", "fallback_prompt", "tools", "second_text", "query"}
+_KINDS = {
+    Task.SCORED_PAIRS: "A reward model from",
+    Task.CLASSES: "A classifier from",
+    Task.RANKED: "A reranker from",
+    Task.EMBEDDED: "An embedding model from",
+}
+_OUTPUTS = {
+    Problem.SINGLE_LABEL: "A softmax of `logits` gives the probability of each label in `config.id2label`",
+    Problem.MULTI_LABEL: "A sigmoid of `logits` gives the probability of each label in `config.id2label`",
+    Problem.REGRESSION: "The number is `logits[:, 0]`",
+}
 
 
 def model_card(recipe: Recipe, exporter: Exporter, evaluation: list[str], step: int) -> str:
@@ -31,13 +47,9 @@ def model_card(recipe: Recipe, exporter: Exporter, evaluation: list[str], step: 
         f"for {step:,} steps of {recipe.trainer.batch_size} records.",
         f"## Use\n\n```python\n{loading_code(recipe, exporter)}\n```",
     ]
-    if exporter.base.scalar:
-        text = "`tokenizer.apply_chat_template(messages)`" if exporter.template else "prompt + answer + `eos_token`"
-        sections.append(f"The reward is `logits[:, 0]`, for the tokens of {text}.")
-    templates = [
-        recipe.data.completed(source).model_dump(include={"system", "prompt", "fallback_prompt", "tools"})
-        for source in sources
-    ]
+    if exporter.base.head:
+        sections.append(how_to_read(exporter.base, has_template=bool(exporter.template)))
+    templates = [recipe.data.completed(source).model_dump(include=_PROMPT_KEYS) for source in sources]
     templates.append(recipe.preprocessing.model_dump(include={"chat_template_args"}))
     given = [{key: value for key, value in template.items() if value} for template in templates]
     blocks = dict.fromkeys(f"```yaml\n{yaml.safe_dump(keys, allow_unicode=True)}```" for keys in given if keys)
@@ -49,10 +61,26 @@ def model_card(recipe: Recipe, exporter: Exporter, evaluation: list[str], step: 
     return "\n\n".join(sections) + "\n"
 
 
+def how_to_read(base: ModelInfo, has_template: bool) -> str:
+    """Returns the sentence that says what a model with a head is given, and where its output is."""
+    head = base.head
+    if not isinstance(head, Classifier):
+        return "`model.encode_query(texts)` and `model.encode_document(texts)` give vectors to compare by cosine."
+    if head.problem:
+        return f"{_OUTPUTS[head.problem]}, for `tokenizer(text, truncation=True)`."
+    if head.ranks_passages:
+        score = "The score is `logits[:, 0]`, for `tokenizer(query, passage, truncation=True)`"
+        return f"{score}. sentence-transformers' `CrossEncoder` gives the same."
+    text = "`tokenizer.apply_chat_template(messages)`" if has_template else "prompt + answer + `eos_token`"
+    if is_bidirectional(base.config):
+        text = "`tokenizer(prompt, answer, truncation=True)`"
+    return f"The reward is `logits[:, 0]`, for the tokens of {text}."
+
+
 def kind_of_model(recipe: Recipe, is_adapter: bool) -> str:
     """Returns the words before the base model's name in a card. `is_adapter` says that the folder has only that."""
-    if recipe.trainer.task == Task.SCORED_PAIRS:
-        return "A reward model from"
+    if recipe.trainer.task in _KINDS:
+        return _KINDS[recipe.trainer.task]
     if not recipe.adapter:
         return "A full fine-tune of"
     if is_adapter:
@@ -64,6 +92,8 @@ def loading_code(recipe: Recipe, exporter: Exporter) -> str:
     """Returns Python source that loads the saved model as training had it."""
     auto = auto_class(exporter.base).__name__
     trust = ", trust_remote_code=True" if recipe.base_model.trust_remote_code else ""
+    if isinstance(exporter.base.head, Embedder):
+        return f'from sentence_transformers import SentenceTransformer\n\nmodel = SentenceTransformer("."{trust})'
     options = trust
     if needs_eager_attention(exporter.base):  # or some versions of transformers leave the attention soft-cap out
         options += ', attn_implementation="eager"'

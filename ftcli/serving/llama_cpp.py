@@ -143,6 +143,16 @@ class LlamaServer:
         text = self.server.ask("/apply-template", request.for_openai())["prompt"] if is_chat else request.text
         return list(self.server.ask("/tokenize", {"content": text, "add_special": True})["tokens"])
 
+    def output(self, texts: Sequence[str]) -> tuple[list[float], int]:
+        """Returns a text's vector, or the score of a query with a passage; and the number of tokens that it made."""
+        if len(texts) == 1:
+            reply = self.server.ask("/v1/embeddings", {"input": texts[0]})
+            values = reply["data"][0]["embedding"]
+        else:
+            reply = self.server.ask("/v1/rerank", {"query": texts[0], "documents": texts[1:]})
+            values = [reply["results"][0]["relevance_score"]]
+        return values, reply["usage"]["prompt_tokens"]
+
     def answer(self, request: Request, max_tokens: int) -> Answer:
         """Returns the greedy answer, as a client gets it."""
         body = request.for_openai() | {"temperature": 0, "max_tokens": max_tokens}

@@ -42,13 +42,13 @@ class Course:
 class _AnyLoss:
     """An objective that costs about as much as any trainer's: the sum of the scores."""
 
-    is_reward_model: bool
+    predicts_tokens: bool
 
     def count(self, examples: Sequence[Example]) -> float:
         return sum(example.tokens for example in examples)
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": score(batch, summed=not self.is_reward_model)[0].sum()}
+        return {"loss": score(batch, summed=self.predicts_tokens)[0].sum()}
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
         return means
@@ -105,7 +105,7 @@ def _distinct_budgets(runner: ModelRunner, examples: Sequence[Example], budgets:
 def _seconds(runner: ModelRunner, engine: Engine, examples: Sequence[Example], repeats: float) -> float:
     """Returns the slowest rank's time for the examples, with their share of the time to record graphs in the run."""
     scorer = runner.scorer.train()
-    terms = [Term(_AnyLoss(scorer.is_reward_model), examples)]
+    terms = [Term(_AnyLoss(scorer.predicts_tokens), examples)]
     recordings = scorer.optimizations.replay.seconds_to_record
 
     def timed() -> float:

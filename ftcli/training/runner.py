@@ -148,7 +148,7 @@ class ModelRunner:
         return self.packer.separates(example)
 
     def totals(self, examples: Sequence[Example]) -> NDArray[np.float32]:
-        """Returns each sequence's summed score, on every rank, without gradients."""
+        """Returns each sequence's summed score, or a head's outputs for it, on every rank, without gradients."""
 
         def compute(batch: Batch) -> Tensor:
             return sequence_totals(self.score(batch), batch)

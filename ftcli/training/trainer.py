@@ -44,7 +44,7 @@ class Measure(Protocol):
     """This scores examples with the model as it is now, for a trainer that needs scores to plan a step."""
 
     def totals(self, examples: Sequence[Example]) -> NDArray[np.float32]:
-        """Returns each sequence's summed score, without gradients. Every rank must ask, and gets them all."""
+        """Returns each sequence's summed score or outputs, without gradients. Every rank must ask, and gets all."""
 
     def separates(self, example: Example) -> bool:
         """Returns whether the example's sequences cannot share a forward pass."""
@@ -57,7 +57,7 @@ def wins(lead: Tensor) -> Tensor:
 
 def column(batch: Batch, name: str, like: Tensor) -> Tensor:
     """Returns each sequence's value in the named column, as a tensor with the device and type of `like`."""
-    return on_device([sequence.columns[name] for sequence in batch.sequences], like.device, like.dtype)
+    return on_device(np.array([sequence.columns[name] for sequence in batch.sequences]), like.device, like.dtype)
 
 
 class Trainer(Protocol):

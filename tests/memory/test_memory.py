@@ -70,7 +70,7 @@ def test_a_layers_activations_are_within_a_quarter_of_what_autograd_keeps(family
         model.train(bool(adapter and adapter.dropout))
         kept.append(kept_by_autograd(scorer, Packer("tree", 9999).batch(rows)))
     counts = count_parameters(ModelInfo(BaseModel(name="toy"), model.config, None, None), adapter)
-    (load,) = loads([rows], 9999, 1, None)
+    (load,) = loads([rows], Packer("tree", 9999), 1, None)
     assert Activations(counts, dtype.itemsize, on_cpu=True).layer(load) == pytest.approx((kept[1] - kept[0]) / 2, 0.25)
 
 

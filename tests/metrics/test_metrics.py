@@ -13,7 +13,7 @@ from sklearn.metrics import confusion_matrix, f1_score
 from ftcli.data.encode.replies.reader import ReplyReader
 from ftcli.metrics.intervals import Tally, compare, compare_rows
 from ftcli.metrics.json_answers import json_scores
-from ftcli.metrics.labels import by_class, calibration_bins, calibration_scores, label_scores, labelled
+from ftcli.metrics.labels import by_class, calibration_bins, calibration_scores, claims_of, label_scores, labelled
 from ftcli.metrics.questions import Question, Reference, Response
 from ftcli.metrics.text import bleu_scores, text_metrics, text_scores
 from ftcli.metrics.tool_calls import tool_scores
@@ -57,7 +57,7 @@ def test_calibration_is_the_gap_in_each_bin_weighted_by_its_size():
     assert calibration_scores(pairs, answers).values() == pytest.approx(
         {"calibration_error": (0.43 + 0.35) / 2, "log_loss": -math.log(0.95 * 0.09 * 0.65 * 0.65) / 4}
     )
-    assert [(one["low"], one["rows"], one["accuracy"]) for one in calibration_bins(pairs, answers)] == [
+    assert [(one["low"], one["rows"], one["accuracy"]) for one in calibration_bins(claims_of(pairs, answers))] == [
         (0.6, 2, 1),
         (0.9, 2, 0.5),
     ]

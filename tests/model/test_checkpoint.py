@@ -15,6 +15,7 @@ from ftcli.errors import InputError
 from ftcli.model.adapter import continue_lora
 from ftcli.model.base import config_alone
 from ftcli.model.checkpoint import load_report
+from ftcli.model.heads import REWARD_HEAD
 from ftcli.model.loading import load_dequantised, load_model, load_weights
 from ftcli.model.mapped import load_mapped
 from ftcli.model.rank_shards import load_rank_shards
@@ -35,8 +36,8 @@ def changed(model, folder, tensors=None, **settings):
     return folder
 
 
-def base_in(folder, scalar=False, quantization=None):
-    return config_alone(BaseModel(name=str(folder), quantization=quantization), scalar)
+def base_in(folder, head=None, quantization=None):
+    return config_alone(BaseModel(name=str(folder), quantization=quantization), head)
 
 
 def loaded(folder, **options):
@@ -44,9 +45,9 @@ def loaded(folder, **options):
 
 
 PATHS = {
-    "reward head": lambda folder: loaded(folder, scalar=True),
+    "reward head": lambda folder: loaded(folder, head=REWARD_HEAD),
     "qlora": lambda folder: loaded(folder, quantization="nf4"),
-    "merging qlora": lambda folder: load_dequantised(base_in(folder, False, "int8"), torch.float32, torch.float32),
+    "merging qlora": lambda folder: load_dequantised(base_in(folder, None, "int8"), torch.float32, torch.float32),
     "shards": lambda folder: load_rank_shards(base_in(folder), torch.float32, lambda _: slice(0, 4)),
     "export": lambda folder: load_mapped(base_in(folder), torch.float32, Scratch(folder)),
 }
@@ -121,7 +122,7 @@ def test_a_missing_weight_that_the_class_keeps_quiet_about_is_named(tmp_path, mo
 
 def test_a_reward_model_that_lost_its_head_does_not_get_a_random_one(tmp_path):
     with pytest.raises(InputError, match=r"no weights for score\.weight"):
-        loaded(changed(tiny_model(), tmp_path, architectures=["LlamaForSequenceClassification"]), scalar=True)
+        loaded(changed(tiny_model(), tmp_path, architectures=["LlamaForSequenceClassification"]), head=REWARD_HEAD)
 
 
 def test_two_files_cannot_disagree(tmp_path):
@@ -168,7 +169,7 @@ def test_old_buffers_are_dropped_and_parts_for_other_uses_are_carried(tmp_path, 
 @pytest.mark.parametrize("build", [lambda: shrunk_model("gpt_neox"), lambda: multimodal("gemma3")])
 def test_a_reward_head_takes_the_place_of_the_language_models(tmp_path, build):
     save_model(model := build(), tmp_path)
-    scorer, has_new_head = load_weights(base_in(tmp_path, scalar=True), torch.float32)
+    scorer, has_new_head = load_weights(base_in(tmp_path, head=REWARD_HEAD), torch.float32)
     assert has_new_head
     torch.testing.assert_close(scorer.base_model.state_dict(), model.base_model.state_dict(), rtol=0, atol=0)
 

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP
 from ftcli.errors import InputError
 from ftcli.model.base import config_alone
 from ftcli.model.checkpoint import load_report
+from ftcli.model.heads import REWARD_HEAD
 from ftcli.model.loading import load_model, load_weights
 from ftcli.model.quantised import correct_cpu_dequantising
 from ftcli.recipe.models import BaseModel
@@ -177,7 +178,7 @@ def test_each_weight_is_its_code_times_its_scale(tmp_path, layout):
 )
 def test_the_card_is_told_whether_transformers_reads_the_base_rightly(tmp_path, pack, settings, is_read):
     packed_and_twin(llama(), pack, settings, tmp_path)
-    ours, _ = load_weights(config_alone(BaseModel(name=str(tmp_path / "packed")), scalar=True), torch.float32)
+    ours, _ = load_weights(config_alone(BaseModel(name=str(tmp_path / "packed")), REWARD_HEAD), torch.float32)
     unpacking = FineGrainedFP8Config(dequantize=True)
     stock = AutoModelForCausalLM.from_pretrained(tmp_path / "packed", quantization_config=unpacking)
     assert all(map(torch.equal, ours.model.parameters(), stock.model.parameters())) == is_read

@@ -26,6 +26,7 @@ OVERRIDES = {
     "FULL_TUNING": "adapter=null",
     "ADAPTER": "adapter.r=2",
     "ADAPTER_DROPOUT": "adapter.dropout=0.1",
+    "SAVED_ADAPTER": "adapter.path=./saved",
     "DORA": "adapter.dora=true",
     "EXPERT_LORA": "adapter.experts=true",
     "WHOLE_MODULES": "adapter.modules_to_save=[norm]",
@@ -35,6 +36,7 @@ OVERRIDES = {
     "HYBRID": "base_model=./hybrid",
     "KTO": "trainer.type=kto",
     "REWARD_MODEL": "trainer.type=reward",
+    "EMBED": "trainer.type=embed",
     "GKD": GKD,
     "GRPO": GRPO,
     "ON_POLICY": f"{GKD} trainer.on_policy=0.5",
@@ -120,6 +122,7 @@ def refusals(*overrides):
 def _folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("tools.py").touch()
+    write_config("saved", {"peft_type": "LORA", "r": 2}, "adapter_config.json")
     write_config("hybrid", {"text_config": {"layer_types": ["linear_attention", "full_attention"]}})
 
 

@@ -42,9 +42,9 @@ def check_benchmarks(models: Sequence[tuple[str, Model]], request: BenchmarkRequ
     for name, model in models:
         if names.count(name) > 1:
             raise InputError(f"--benchmark: two of the models are named {name}.\n  Give each once.")
-        if model.stored.scores:
-            cause = f"--benchmark: {name} is a reward model, which gives no text or probabilities."
-            raise InputError(f"{cause}\n  Evaluate it on pairs, with --data.")
+        if not model.stored.recipe.trainer.generates:
+            cause = f"--benchmark: {name} is {model.stored.kind}, which writes no text."
+            raise InputError(f"{cause}\n  Evaluate it on rows, with --data.")
         if request.chat_template and model.merger.renderer.template is None:
             cause = f"--chat-template: {name} has no chat template."
             raise InputError(f"{cause}\n  Leave the flag out, so that every model gets plain text.")

@@ -10,6 +10,7 @@ from ftcli.commands.benchmarks.running import run_benchmarks
 from ftcli.commands.benchmarks.types import Benchmarked, BenchmarkRequest
 from ftcli.commands.evaluate.eval_set import build_eval_sets
 from ftcli.commands.evaluate.evaluation import evaluate
+from ftcli.commands.evaluate.heads import evaluate_heads
 from ftcli.commands.evaluate.saving import save
 from ftcli.commands.evaluate.servers import options_for_servers
 from ftcli.commands.generate.tables import claimed_output
@@ -45,6 +46,7 @@ class Scoring(NamedTuple):
     choices: str | Sequence[str] | None
     turns: str | None
     general: Any
+    corpus: Any
     sampling: Mapping[str, float | None]
 
 
@@ -80,7 +82,10 @@ def evaluate_rows(
     first = sources[0]
     data = given_source(scoring.data, "--data")
     general = given_source(scoring.general, "--general")
-    options = evaluation_of(first.recipe, scoring.metrics, scoring.choices, scoring.turns, general)
+    corpus = given_source(scoring.corpus, "--corpus")
+    if first.has_head and any(value is not None for value in scoring.sampling.values()):
+        raise InputError(f"{first.name} is {first.kind}, which writes no text.\n  Leave the sampling flags out.")
+    options = evaluation_of(first.recipe, scoring.metrics, scoring.choices, scoring.turns, general, corpus)
     if urls:
         for flag, value in (("--choices", scoring.choices), ("--general", general)):
             if value:
@@ -104,7 +109,10 @@ def evaluate_rows(
         sets = build_eval_sets(list(map(open_model, sources)), data, options, scoring.limit, observer)
         send = compared.server.send
         servers = [ServedModel(endpoint, send, sets[0].model, sets[0].models.merger) for endpoint in endpoints]
-        summary = evaluate(sets, servers, options, scoring.sampling, output, journal, observer)
+        if first.has_head:
+            summary = evaluate_heads(sets, options, output, observer)
+        else:
+            summary = evaluate(sets, servers, options, scoring.sampling, output, journal, observer)
     if isinstance(first, SavedRun):
         renew_page(first.folder)
     return summary

@@ -136,8 +136,9 @@ def _first_rows(model: Model, data: Source | None, observer: Observer) -> EvalSe
 
 def _same_rows(model: Model, first: EvalSet, data: Source | None, observer: Observer) -> EvalSet:
     """Reads the first run's files with this run's templates. A run of another kind reads them as the first does."""
-    if model.stored.scores != first.model.stored.scores:
-        raise InputError("Only one of the models is a reward model.\n  Compare it with another reward model.")
+    kind = first.model.stored.kind
+    if model.stored.kind != kind:
+        raise InputError(f"it is {model.stored.kind}, and the first model is {kind}.\n  Compare models of one kind.")
     sources = [origin.source.model_copy(update={"split": origin.found.split}) for origin in first.rows.origins]
     recipe = model.recipe
     if recipe.trainer.task != first.recipe.trainer.task:

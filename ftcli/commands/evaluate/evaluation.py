@@ -9,7 +9,7 @@ from ftcli.commands.evaluate.eval_set import EvalSet, is_data_eval
 from ftcli.commands.evaluate.measuring import Measurement, Measurer, build_measurers, comparable
 from ftcli.commands.evaluate.saving import save
 from ftcli.commands.evaluate.servers import ServerAnswers, ask_servers
-from ftcli.commands.model_source import open_model
+from ftcli.commands.model_source import ModelSource, open_model
 from ftcli.commands.saved_run import SavedRun
 from ftcli.commands.served import ServedModel
 from ftcli.data.images.ids import image_with
@@ -19,7 +19,7 @@ from ftcli.disk.journal import Journal
 from ftcli.disk.kinds import Fingerprint
 from ftcli.errors import InputError
 from ftcli.metrics.intervals import Scores, compare_scores
-from ftcli.metrics.labels import by_class, calibration_bins
+from ftcli.metrics.labels import by_class, calibration_bins, claims_of
 from ftcli.metrics.questions import Response
 from ftcli.metrics.task import TaskEvaluator
 from ftcli.observer import Observer
@@ -39,6 +39,14 @@ class _Side(NamedTuple):
     server: ServerAnswers | None = None
 
 
+class Answered(NamedTuple):
+    """A model's scores, with its answer to each item."""
+
+    name: str
+    scores: Scores
+    answers: Sequence[object]
+
+
 def evaluate(
     sets: list[EvalSet],
     servers: Sequence[ServedModel],
@@ -54,7 +62,7 @@ def evaluate(
     """
     eval_set = sets[0]
     source = eval_set.model.stored
-    made_from = _fingerprint(eval_set, options)
+    made_from = fingerprint(eval_set, options)
     with ExitStack() as closing:
         measurers, sampling = build_measurers(sets, options, flags, closing, observer)
         if output and not measurers[0].task.questions and not source.scores:
@@ -64,19 +72,45 @@ def evaluate(
         served, refused = ask_servers(servers, measurers, sampling, observer)
         sides = _measure(measurers, served)
     task = measurers[0].task
-    summary = _summary(eval_set, task, sampling, sides)
-    summary["predictions"] = str(output) if output else None
-    for other in sets[1:]:
-        if other.trained_rows != 0:
-            summary["trained_rows"] = summary["trained_rows"] or other.trained_rows
+    summary = _summary(sets, task, sampling, sides)
     if servers:
         summary["refused_rows"] = refused
-    names = [f"model{number}" for number in range(1, len(sides) + 1)]
-    if isinstance(source, SavedRun):
-        names[:2] = "tuned", "base"
+    names = column_names(source, len(sides))
     columns = sorted(zip(names, (side.measurement for side in sides), strict=True), key=lambda pair: pair[0] != "base")
     summary["predictions"] = save(summary, _predictions(eval_set, task, dict(columns)), source, made_from, output)
     return summary
+
+
+def column_names(first: ModelSource, count: int) -> list[str]:
+    """Returns what the columns of so many models' predictions begin with."""
+    names = [f"model{number}" for number in range(1, count + 1)]
+    if isinstance(first, SavedRun):
+        names[:2] = "tuned", "base"
+    return names
+
+
+def of_rows(sets: Sequence[EvalSet], names: Sequence[str]) -> Evaluation:
+    """Returns a result that describes the rows, and has no metrics yet. `names` are those of the models."""
+    first = sets[0]
+    trained_rows = first.trained_rows
+    for other in sets[1:]:
+        if other.trained_rows != 0:
+            trained_rows = trained_rows or other.trained_rows
+    return {
+        "step": first.model.stored.step,
+        "against": next((name for name in names[1:2] if name != BASE), None),
+        "data": first.name,
+        "is_data_eval": is_data_eval(first),
+        "rows": len(first.rows),
+        "trained_rows": trained_rows,
+        "generated_rows": 0,
+        "references": 0,
+        "sampling": None,
+        "choices": None,
+        "metrics": {},
+        "models": [],
+        "predictions": None,
+    }
 
 
 def _measure(measurers: Sequence[Measurer], served: Sequence[ServerAnswers]) -> list[_Side]:
@@ -100,27 +134,29 @@ def _measure(measurers: Sequence[Measurer], served: Sequence[ServerAnswers]) -> 
     return [_Side(source.name, measurement), *others, *servers]
 
 
-def _summary(eval_set: EvalSet, task: TaskEvaluator, sampling: Sampling, sides: list[_Side]) -> Evaluation:
+def _summary(sets: list[EvalSet], task: TaskEvaluator, sampling: Sampling, sides: list[_Side]) -> Evaluation:
     """Returns the contents of summary.json. It asks any judge first."""
     first, *others = sides
     _judge(task, first.measurement, [other.measurement for other in others])
     unjudged = _pair_verdicts([side.measurement for side in sides])
     pairs = [_compared(first.measurement.scores, other.measurement.scores, task) for other in others]
-    summary: Evaluation = {
-        "step": eval_set.model.stored.step,
-        "against": others[0].name if others and others[0].name != BASE else None,
-        "data": eval_set.name,
-        "is_data_eval": is_data_eval(eval_set),
-        "rows": len(eval_set.rows),
-        "trained_rows": eval_set.trained_rows,
+    answered = [
+        Answered(name, measurement.scores, [response.output for response in measurement.responses])
+        for name, measurement, _ in sides
+    ]
+    summary = of_rows(sets, [side.name for side in sides])
+    summary |= {
         "generated_rows": len(task.questions),
         "references": sum(len(question.references) for question in task.questions),
         "sampling": sampling.model_dump() if task.questions and not task.choices else None,
         "choices": list(task.choices.answers) if task.choices else None,
         "metrics": pairs[0] if pairs else {},
-        "models": _by_model(sides, pairs or [_compared(first.measurement.scores, first.measurement.scores, task)]),
-        "predictions": None,
+        "models": by_model(answered, pairs or [_compared(first.measurement.scores, first.measurement.scores, task)]),
     }
+    for scores, side in zip(summary["models"], sides, strict=True):
+        if side.server:
+            scores["endpoint"] = side.server.facts
+            scores["tokens"] = side.server.tokens
     if others and others[0].server:
         summary["endpoint"] = others[0].server.facts
         summary["same_answers"] = summary["models"][1]["same_answers"]
@@ -137,29 +173,25 @@ def _compared(first: Scores, other: Scores, task: TaskEvaluator) -> dict[str, Co
     return compare_scores(other, first, records_of(task))
 
 
-def _by_model(sides: list[_Side], pairs: list[dict[str, Comparison]]) -> list[ModelScores]:
+def by_model(sides: Sequence[Answered], pairs: list[dict[str, Comparison]]) -> list[ModelScores]:
     """Returns each model's metrics, and the first model's lead over each of the others."""
     first, *others = sides
     metrics = {name: pair[name]["tuned"] for pair in pairs for name in pair}
-    losses = Scores(losses=first.measurement.scores.losses)
+    losses = Scores(losses=first.scores.losses)
     if losses.values().keys() - metrics.keys():  # no other model has a loss that means the same
         metrics = {name: alone["tuned"] for name, alone in compare_scores(losses, losses, ()).items()} | metrics
     if len(others) > 1:  # its wins differ with the model that it is compared with
         metrics.pop("judge_wins", None)
     models: list[ModelScores] = [{"name": first.name, "metrics": metrics}]
     for other, pair in zip(others, pairs, strict=False):
-        answers = zip(first.measurement.responses, other.measurement.responses, strict=True)
+        answers = zip(first.answers, other.answers, strict=True)
         scores: ModelScores = {
             "name": other.name,
             "metrics": {name: compared["base"] for name, compared in pair.items()},
             "lead": {name: compared["change"] for name, compared in pair.items()},
-            "same_answers": sum(ours.output == theirs.output for ours, theirs in answers),
+            "same_answers": sum(ours == theirs for ours, theirs in answers),
         }
         models.append(scores)
-    for scores, side in zip(models, sides, strict=True):
-        if side.server:
-            scores["endpoint"] = side.server.facts
-            scores["tokens"] = side.server.tokens
     return models
 
 
@@ -209,7 +241,7 @@ def _add_details(summary: Evaluation, task: TaskEvaluator, responses: list[Respo
     if "labels" in task.families:
         summary["classes"], summary["confusions"] = by_class(list(filter(None, task.labelled(responses))))
     if "calibration" in task.families:
-        summary["calibration"] = calibration_bins(task.labelled(responses), responses)
+        summary["calibration"] = calibration_bins(claims_of(task.labelled(responses), responses))
     if "tools" in task.families:
         summary["tool_call_turns"] = sum(
             any(reference.calls for reference in question.references) for question in task.questions
@@ -243,7 +275,7 @@ def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measur
     return rows
 
 
-def _fingerprint(eval_set: EvalSet, options: keys.Evaluation) -> Fingerprint:
+def fingerprint(eval_set: EvalSet, options: keys.Evaluation) -> Fingerprint:
     """Returns what a run's scores will be made from: the weights, the rows' files and the user's code."""
     run = eval_set.model.stored
     if not isinstance(run, SavedRun):

@@ -11,18 +11,26 @@ from huggingface_hub import metadata_load
 from ftcli.commands.saved_run import SavedRun
 from ftcli.disk.fingerprint import WEIGHTS
 from ftcli.masking import MASK
+from ftcli.model.base import ModelInfo
 from ftcli.model.carrying import base_file
+from ftcli.recipe.data import PASSAGE_TASKS, Task
 from ftcli.recipe.privacy import public_name, public_recipe
 from ftcli.results import Exported, Interval
-from ftcli.runs.card import kind_of_model
+from ftcli.runs.card import how_to_read, kind_of_model
 from ftcli.runs.evaluations import UNCHECKED, SavedEvaluation, public_metrics, saved_evaluations, training_table
 from ftcli.runs.history import History
 
 CARD = "README.md"
 _EVALUATION = "## Evaluation"
+_PIPELINES = {
+    Task.SCORED_PAIRS: "text-classification",
+    Task.CLASSES: "text-classification",
+    Task.RANKED: "text-ranking",
+    Task.EMBEDDED: "sentence-similarity",
+}
 
 
-def export_card(run: SavedRun, export: Exported, code: str | None) -> str:
+def export_card(run: SavedRun, export: Exported, code: str | None, model: ModelInfo) -> str:
     """Returns the Markdown of an export's README. `code` is Python that loads the export, if there is any."""
     recipe = run.recipe
     base = public_name(run.state.recipe["base_model"]["name"])
@@ -38,7 +46,7 @@ def export_card(run: SavedRun, export: Exported, code: str | None) -> str:
     shown_recipe = public_recipe(run.state.identity.recipe)
     sections += [
         "## Use",
-        *_usage(run, export, code),
+        *_usage(run, export, code, model),
         "## Recipe",
         f"Keys that are not listed have their defaults, and `{MASK}` stands for a value that is not published.",
         f"```yaml\n{yaml.safe_dump(shown_recipe, sort_keys=False, allow_unicode=True, width=120)}```",
@@ -46,14 +54,14 @@ def export_card(run: SavedRun, export: Exported, code: str | None) -> str:
     return with_evaluation("\n\n".join(sections) + "\n", run)
 
 
-def _usage(run: SavedRun, export: Exported, code: str | None) -> Iterator[str]:
+def _usage(run: SavedRun, export: Exported, code: str | None, model: ModelInfo) -> Iterator[str]:
     """Yields the paragraphs that say how to serve, load and prompt the export."""
     if export["serve"]:
         yield "```sh\n" + "\n".join(export["serve"]) + "\n```"
     if code:
         yield f"```python\n{code}\n```"
-    if run.scores:
-        yield "The reward is `logits[:, 0]`, for the tokens of the whole conversation."
+    if model.head and code:
+        yield how_to_read(model, has_template=export["baked"] or bool(model.tokenizer.chat_template))
     if export["client_sends"]:
         yield "To prompt it as training did, a client sends:"
         yield "\n".join(f"- {need}" for need in export["client_sends"])
@@ -63,13 +71,15 @@ def _usage(run: SavedRun, export: Exported, code: str | None) -> Iterator[str]:
 
 def _header(run: SavedRun, export: Exported) -> dict[str, Any]:
     """Returns the card's metadata for the Hub. The licence is that which the base model's card states."""
-    header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["ftcli"]}
+    header: dict[str, Any] = {"library_name": "transformers", "tags": ["ftcli"]}
     if export["file"]:
         header["library_name"] = "gguf"
     elif export["adapter_only"]:
         header["library_name"] = "peft"
-    if run.scores:
-        header["pipeline_tag"] = "text-classification"
+    task = run.recipe.trainer.task
+    header["pipeline_tag"] = _PIPELINES.get(task, "text-generation")
+    if task in PASSAGE_TASKS and not export["file"]:
+        header["library_name"] = "sentence-transformers"
     name = run.state.recipe["base_model"]["name"]
     if not os.path.isabs(name):
         header["base_model"] = name

@@ -13,8 +13,9 @@ from typing import Any
 from peft import LoraConfig
 from safetensors import SafetensorError
 
+from ftcli.commands.export import heads
 from ftcli.commands.export.card import CARD, export_card
-from ftcli.commands.export.gguf import GgufWriter, find_llama_cpp
+from ftcli.commands.export.gguf import GgufWriter, context_of, find_llama_cpp
 from ftcli.commands.export.gguf_tokenizer import space_prefixes, token_metadata, uses_template
 from ftcli.commands.export.logits import LogitReader
 from ftcli.commands.export.modelfile import MODELFILE, ModelfileWriter
@@ -34,6 +35,7 @@ from ftcli.commands.export.weights import Saved, WeightWriter
 from ftcli.commands.model_source import Model, open_model
 from ftcli.commands.saved_run import SavedRun
 from ftcli.data.encode.chat_turns import ChatRenderer
+from ftcli.data.encode.head_merging import TextMerger
 from ftcli.disk.kinds import MANIFEST, Kind
 from ftcli.disk.manifest import manifest_of, writing_folder
 from ftcli.disk.staging import claimed, files_in
@@ -58,9 +60,10 @@ def export_model(run: SavedRun, output: Path, options: Options, overwrite: bool,
 
 def _export(run: SavedRun, output: Path, options: Options, observer: Observer) -> Exported:
     prompt = fixed_prompt(run) if options.bake_prompt else None
-    tools = find_llama_cpp(options, observer) if options.is_gguf else None
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # see ranks.join
     model = open_model(run)
+    head_flags = heads.server_flags(model) if run.has_head and options.is_gguf else []
+    tools = find_llama_cpp(options, observer) if options.is_gguf else None
     if prompt and run.scores and not model.merger.renderer.template:
         raise InputError("--bake-prompt: this reward model has no chat template.\n  Leave the flag out.")
     try:
@@ -69,6 +72,8 @@ def _export(run: SavedRun, output: Path, options: Options, observer: Observer) -
             TemporaryDirectory(dir=partial) as work,
         ):
             export = _Export(run, model, options, prompt, output, partial, Path(work), observer)
+            if isinstance(model.merger, TextMerger):
+                return export.head_as_gguf(tools, head_flags) if tools else export.head_for_transformers()
             if tools:
                 return export.as_gguf(tools)
             return export.for_transformers()
@@ -128,6 +133,40 @@ class _Export:
         if options.check:
             proofs += modelfile.prove(self._prover, saved, self.folder, self.work)
         return self._finished(saved, proofs, file, lambda folder: [modelfile.command(folder)])
+
+    def head_for_transformers(self) -> Exported:
+        """Writes a folder for transformers and sentence-transformers of a model that takes plain texts."""
+        prover = heads.HeadProver.of(self.model)
+        saved = self._save_head(self.folder, prover)
+        proofs = [prover.in_transformers(self.folder, saved.difference)] if self.options.check else []
+        return self._finished(saved, proofs, None, lambda folder: [])
+
+    def head_as_gguf(self, tools: LlamaCpp, flags: list[str]) -> Exported:
+        """Writes a GGUF file of an embedding model or a reranker, and tries it in llama-server with these flags."""
+        model = self.model
+        prover = heads.HeadProver.of(model)
+        writer = GgufWriter(
+            model, self.options, tools, heads.token_settings(model), self.folder, self.work, self.observer
+        )
+        tools.require_architecture(model.base.config.architectures or (), self.work)
+        source = self.work / "model"
+        saved = self._save_head(source, prover)
+        file = writer.convert(source, saved)
+        longest = str(min(model.merger.cap or context_of(model), context_of(model)))
+
+        def arguments(folder: Path) -> list[str]:  # a text is computed in one batch
+            sizes = [word for flag in ("--ctx-size", "--batch-size", "--ubatch-size") for word in (flag, longest)]
+            return ["--model", str(folder / file), *flags, *sizes]
+
+        proofs = []
+        if self.options.check and writer.has_server():
+            before = saved.before.text if saved.before else None
+            with tools.serve(arguments(self.folder), self.work) as server:
+                proofs.append(prover.in_llama_server(server, before, saved.tuned.text, bool(self.options.quantize)))
+        return self._finished(saved, proofs, file, lambda folder: [shlex.join([SERVER, *arguments(folder)])])
+
+    def _save_head(self, folder: Path, prover: heads.HeadProver) -> Saved:
+        return WeightWriter(self.model, self.options, None, prover, Scratch(self.work), self.observer).save(folder)
 
     @cached_property
     def _probes(self) -> list[Probe]:
@@ -249,7 +288,7 @@ class _Export:
             "quantization": options.quantize and options.quantize.lower(),
             "adapter_only": options.adapter_only,
             "baked": options.bake_prompt,
-            "can_bake": not obstacle_to_baking(run),
+            "can_bake": not (run.has_head or obstacle_to_baking(run)),
             "client_sends": self._client_needs(public=False),
             "proofs": proofs,
             "serve": commands(self.output),
@@ -258,12 +297,14 @@ class _Export:
         public["client_sends"] = self._client_needs(public=True)
         public["serve"] = commands(Path())
         code = None if options.is_gguf or options.adapter_only else saved.code
-        (self.folder / CARD).write_text(export_card(run, public, code), encoding="utf-8")
+        (self.folder / CARD).write_text(export_card(run, public, code, self.model.base), encoding="utf-8")
         return result
 
     def _client_needs(self, public: bool) -> list[str]:
         """Lists what a client must send beyond its text. A `public` list quotes no row."""
         run = self.model.stored
+        if isinstance(self.model.merger, TextMerger):
+            return heads.client_needs(self.model)
         is_chat = self._is_chat or self.options.is_ollama
         has_tools = self._has_tools and not self.options.is_ollama
         needs = client_needs(run, self._supplied, is_chat, has_tools, public)

@@ -132,10 +132,15 @@ class GgufWriter:
             arguments += ["--chat-template-file", str(folder / _TEMPLATE)]
         return [*arguments, "--override-kv", self.metadata.as_overrides()]
 
-    def prove(self, prover: Prover, file: str, saved: Saved) -> list[Proof]:
-        """Tries the file in llama-server, if that is installed. An adapter's base is converted for that."""
+    def has_server(self) -> bool:
+        """Returns whether llama-server is installed, and warns if it is not."""
         if not self.tools.find(SERVER):
             self.observer.warn(f"{SERVER} is not installed, so the file was not tried in it")
+        return bool(self.tools.find(SERVER))
+
+    def prove(self, prover: Prover, file: str, saved: Saved) -> list[Proof]:
+        """Tries the file in llama-server, if that is installed. An adapter's base is converted for that."""
+        if not self.has_server():
             return []
         base = self.work / "base.gguf"
         if self.options.adapter_only:

@@ -69,6 +69,11 @@ class Options:
             raise InputError("--shard-size: this export is one file.\n  Leave the flag out.")
         if run.scores and (self.is_gguf or self.adapter_only):
             raise InputError("A reward model is exported only whole, and for transformers.\n  Leave the flag out.")
+        if run.has_head:
+            unfit = {"--adapter-only": self.adapter_only, "--bake-prompt": self.bake_prompt, "--format": self.is_ollama}
+            for flag in filter(unfit.get, unfit):
+                fix = "Write gguf or transformers." if flag == "--format" else "Leave the flag out."
+                raise InputError(f"{flag}: {run.kind} is exported whole, with no chat template.\n  {fix}")
         if run.has_images and self.is_gguf:
             cause = f"--format {self.format}: this run takes images, and the file would have no vision tower."
             raise InputError(f"{cause}\n  Leave the flag out, and serve the export with transformers or vLLM.")

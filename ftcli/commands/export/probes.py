@@ -11,7 +11,7 @@ from ftcli.commands.model_source import Model
 from ftcli.data.encode.merging import has_prompt
 from ftcli.data.encode.replies.reader import END_THINK, THINK
 from ftcli.data.encode.tokens import UnfitError, led_by
-from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
+from ftcli.data.formats.conversation import Conversation, Document, HeadRow, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.images import UNFILLED
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.formats.shaping import kept_records
@@ -43,7 +43,7 @@ class Probe(NamedTuple):
 
 def build_probes(model: Model) -> list[Probe]:
     """Returns a few real and made-up probes, each with all that a client sends to the unbaked chat template."""
-    real = [probe for probe in _probes(model, _real_rows(model), is_real=True) if len(probe.prompt) <= _MAX_TOKENS // 2]
+    real = [probe for probe in _probes(model, real_rows(model), is_real=True) if len(probe.prompt) <= _MAX_TOKENS // 2]
     # They are run as a padded batch, so take as many as fit at the length of the longest so far.
     longest = accumulate((len(probe.prompt) + len(probe.answer) for probe in real), max)
     fitting = sum(count * length <= _MAX_TOKENS for count, length in enumerate(longest, 1))
@@ -104,7 +104,7 @@ def image_probe(model: Model) -> Probe:
     return Probe(chat.source, Request.of(chat, model.recipe.preprocessing.chat_template_args), ids, [], False)
 
 
-def _real_rows(model: Model) -> list[Row]:
+def real_rows(model: Model) -> list[Row]:
     """Returns a few rows of the evaluation data, or else the training data. Nothing is downloaded for them."""
     recipe = model.stored.recipe
     key, source = next(recipe.data.sources("eval"), None) or next(recipe.data.sources("train"))
@@ -149,6 +149,7 @@ def _probes(model: Model, rows: list[Row], is_real: bool) -> Iterator[Probe]:
     """Yields a probe for each of the rows that the model can take."""
     config = model.base.text_config
     for row in rows:
+        assert not isinstance(row, HeadRow)
         with suppress(UnfitError):
             request, prompt, answer = _document(model, row) if isinstance(row, Document) else _chat(model, row)
             answer = answer[:_ANSWER_TOKENS]

@@ -16,6 +16,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ftcli.commands.export.heads import HeadProver
 from ftcli.commands.export.logits import LogitReader, Logits, share_kept
 from ftcli.commands.export.options import Options
 from ftcli.commands.model_source import Model, open_model
@@ -60,7 +61,7 @@ class WeightWriter:
     model: Model
     options: Options
     template: str | None
-    reader: LogitReader
+    reader: LogitReader | HeadProver
     scratch: Scratch
     observer: Observer
 
@@ -132,7 +133,7 @@ class WeightWriter:
         if self.options.adapter_only:
             return PeftModel.from_pretrained(self._load(self.model.base), folder).get_base_model()
         spec = self.model.base.spec.at(folder)
-        return self._load(open_base(spec, self.model.stored.scores))
+        return self._load(open_base(spec, self.model.base.head))
 
     def _before_training(self) -> Logits | None:
         """Returns the base model's logits. If it is gone, warns and returns None, as the export does not need it."""
@@ -161,7 +162,7 @@ class WeightWriter:
         else:
             for_images = trained_whole(loaded, self.model.stored.recipe.trainer.train_vision, has_adapter=False)
             train_text_weights(loaded, for_images)  # which tells the Exporter what to round with care
-        if not self.model.stored.scores:
+        if not self.model.base.head:
             self._name_the_stop_token(loaded)
         exporter = self._exporter(loaded, None)
         parts = self._merged_parts(loaded, unmerged)

@@ -12,7 +12,7 @@ from ftcli.commands.generate.drawing import Drawer, build_scoring
 from ftcli.commands.generate.excluding import without_evaluated
 from ftcli.commands.generate.keeping import Keep, Keeper, passing_reward
 from ftcli.commands.generate.made_rows import training_row
-from ftcli.commands.generate.opening import Asking, open_answerer, open_asked
+from ftcli.commands.generate.opening import Asking, open_answerer
 from ftcli.commands.generate.prompts import EncodedPrompt
 from ftcli.commands.generate.tables import claimed_output, flat, flat_names, write_rows
 from ftcli.commands.given import ModelLike
@@ -45,6 +45,7 @@ class Making(NamedTuple):
 
 
 def generate_for_file(
+    source: ModelSource,
     asking: Asking,
     making: Making,
     data: Source,
@@ -54,7 +55,6 @@ def generate_for_file(
     observer: Observer,
 ) -> list[Answer]:
     """Returns the answers to every row of `data`, and writes any output. `each` gets the answers as they come."""
-    source = open_asked(asking, observer)
     specs = _rewards(source, making)
     keeper = _keeper(source, making, specs, output)
     with ExitStack() as closing:

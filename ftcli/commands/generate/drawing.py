@@ -30,6 +30,7 @@ from ftcli.generation.rollout import EVALUATION
 from ftcli.metrics.questions import Response
 from ftcli.metrics.task import in_parts
 from ftcli.model.base import open_base
+from ftcli.model.heads import REWARD_HEAD
 from ftcli.recipe.requirements import unusable_rewards
 from ftcli.recipe.rewards import Model, WrittenReward
 from ftcli.recipe.sampling import TrainingSampling
@@ -70,7 +71,7 @@ def build_scoring(
     recipe = model.recipe.model_copy(update={"trainer": grpo})
     for conflict in unusable_rewards(specs):
         raise InputError(f"--reward: {conflict.cause}.\n  {conflict.fix}")
-    frozen = {key: open_base(spec, scalar=True, key="--reward") for key, spec in recipe.frozen_models().items()}
+    frozen = {key: open_base(spec, REWARD_HEAD, "--reward") for key, spec in recipe.frozen_models().items()}
     for info in frozen.values():
         require_reward_model(info)
     tools = answerer.agent.description if answerer.agent else None

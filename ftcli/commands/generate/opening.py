@@ -16,7 +16,6 @@ from ftcli.commands.served import ServedModel
 from ftcli.disk.journal import Journal
 from ftcli.errors import InputError
 from ftcli.metrics.choices import build_choices
-from ftcli.model.base import is_classifier
 from ftcli.observer import Observer
 from ftcli.recipe.flags import choices_of, sampling_of
 from ftcli.recipe.sampling import Sampling
@@ -56,9 +55,13 @@ def open_answerer(
     source: ModelSource, asking: Asking, journal: Journal, observer: Observer, samples: int = 1, rewarded: bool = False
 ) -> Answerer:
     """Returns what answers with the source's model. `samples` of each prompt will be drawn, and may be `rewarded`."""
+    if source.has_head:
+        raise InputError(
+            f"{source.name} is {source.kind}, which writes no text.\n  Give it texts with `ftcli generate`."
+        )
     sampling = _sampling(source, asking, samples)
     model = open_model(source, tuned=not asking.base)
-    if source.scores and asking.base and not is_classifier(model.base.config):
+    if source.scores and asking.base and model.base.lacks_head:
         raise InputError("--base: this run's base model gives no scores.\n  Leave the flag out.")
     if source.recipe.trainer.agent_options:
         source.check_code(observer.warn, rewards=False)

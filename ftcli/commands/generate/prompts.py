@@ -28,7 +28,7 @@ from ftcli.recipe.data import Columns, Format, Overflow, Source, Task, format_of
 from ftcli.recipe.shaping import holds_tools
 from ftcli.rewards.toolbox import Description
 
-_TYPED = "the prompt"  # the source that messages name for it
+TYPED = "the prompt"  # the source that messages name for it
 _ANSWER = "typed answer"  # a column
 _IMAGES = "--image"  # a column
 
@@ -92,7 +92,7 @@ class PromptEncoder:
                 raise InputError("--set: this run was trained on raw text, and has no columns.\n  Leave it out.")
             if images:
                 raise InputError("--image: this run was trained on raw text.\n  Leave it out.")
-            return Document(_TYPED, prompt or "")
+            return Document(TYPED, prompt or "")
         if len(self._row_systems) > 1 and self.system is None:
             self.observer.warn("The training rows had system messages of their own; --system gives one")
             self._row_systems = []
@@ -100,7 +100,8 @@ class PromptEncoder:
             "system": self.source.system if self.system is None else None,
             "prompt": self.source.prompt or "{prompt}",
         }
-        fields = self._fields(templates, prompt, values)
+        agent = self.stored.recipe.trainer.agent_options
+        fields = typed_fields(self.source, templates, prompt, values, takes_any=bool(agent and agent.environment))
         if self.source.fallback_prompt:
             templates["fallback_prompt"] = self.source.fallback_prompt
         if holds_tools(self.source.tools or ""):
@@ -116,40 +117,7 @@ class PromptEncoder:
             templates["completion"] = f"{{{_ANSWER}}}"
             fields[_ANSWER] = answer
             task = Task.ANSWERS
-        return RecordParser(Columns.model_validate(templates), task).parse(Record(_TYPED, 1, fields))
-
-    def _fields(
-        self, templates: dict[str, str | None], prompt: str | None, values: Mapping[str, str]
-    ) -> dict[str, Any]:
-        """Returns the columns of a typed prompt's record. Raises unless they are just those that the templates need."""
-        distinct = {loose(name): name for text in templates.values() for name in template.columns(text or "")}
-        names = list(distinct.values())
-        names = [name for name in names if name in values or not name.startswith(template.LITERAL)] or names
-        extra = {name: parsed(value) for name, value in values.items() if loose(name) not in map(loose, names)}
-        agent = self.stored.recipe.trainer.agent_options
-        if extra and not (agent and agent.environment):  # an environment is reset from any columns
-            raise InputError(f"--set: the run's prompt has no column {next(iter(extra))}.\n  It has {listing(names)}.")
-        missing = [name for name in names if loose(name) not in map(loose, values)]
-        if self.source.fallback_prompt:  # the columns that it does without need not be given
-            needed = template.columns(f"{templates['system'] or ''}{self.source.fallback_prompt}")
-            missing = [name for name in missing if name in needed]
-        if len(missing) != int(prompt is not None):
-            if not names:
-                raise InputError(f"The run's prompt is always {self.source.prompt!r}.\n  Give only --image.")
-            fix = "Give each with --set NAME=VALUE, but for one, which the prompt may stand for."
-            raise InputError(f"The run's prompt is made from the columns {listing(names)}.\n  {fix}")
-        fields = {name: value for name in names for key, value in values.items() if loose(key) == loose(name)}
-        return extra | self._mapped(fields | dict.fromkeys(missing, prompt or ""))
-
-    def _mapped(self, fields: dict[str, str]) -> dict[str, str]:
-        """Applies data.map to typed values. One that is already a result of the mapping stays as it is."""
-        record = Record(_TYPED, 1, dict(fields))
-        mappings = {
-            name: mapping
-            for name, mapping in (self.source.map or {}).items()
-            if value_of(record, name) not in mapping.values()
-        }
-        return ValueMapper(mappings)(record).fields
+        return RecordParser(Columns.model_validate(templates), task).parse(Record(TYPED, 1, fields))
 
     def in_file(self, source: Source) -> list[EncodedPrompt]:
         """Reads and tokenises a whole file of prompts, so that a bad row shows before any time goes into answers."""
@@ -170,21 +138,17 @@ class PromptEncoder:
 
     def rows(self, source: Source) -> Iterator[tuple[Record, Row]]:
         """Yields each record of a file of prompts, with the row that the column templates make of it."""
-        if source.limit or source.weight != 1:
-            raise InputError("--data: limit and weight have no effect here.\n  Remove them.")
-        is_list = source.format == Format.AUTO and format_of(source.path) == Format.TEXT and not source.separator
-        if is_list or source.format in (Format.LINES, Format.TEXT):
+        lines = as_lines(source)
+        if lines:
             if self.stored.scores:
                 raise InputError("--data: a reward model scores answers.\n  Give rows with a prompt and an answer.")
-            if is_list:
-                source = source.model_copy(update={"format": Format.LINES})
-            for record in kept_records(source, find(source, evaluation=True), wanted=frozenset()):
+            for record in kept_records(lines, find(lines, evaluation=True), wanted=frozenset()):
                 yield record, self.typed(record.fields["text"].removesuffix("\n"), {})
             return
         parsers = self._parsers(source)
         wanted = frozenset[str]().union(*(parser.wanted for parser in parsers))
         for record in kept_records(source, find(source, evaluation=True), wanted):
-            row = _first_that_fits(parsers, record)
+            row = first_that_fits(parsers, record)
             if not isinstance(row, Document) and not self.stored.has_chats:
                 fix = "Name the text to continue, as in --data '{path: ..., text: \"{prompt}\"}'."
                 raise DataError(record.source, "is a conversation, and this run was trained on raw text", fix)
@@ -284,7 +248,7 @@ class PromptEncoder:
     def checked(self, row: Row) -> EncodedPrompt:
         """Tokenises a typed row. Raises InputError if it cannot be used, and warns if it is longer than in training."""
         try:
-            prompt = self._encoded(Record(_TYPED, 1, {}), row)
+            prompt = self._encoded(Record(TYPED, 1, {}), row)
         except UnfitError as error:
             raise InputError(f"The prompt cannot be used: {error.args[0]}.\n  {error.args[1]}") from error
         assert prompt.example is not None
@@ -300,7 +264,57 @@ class PromptEncoder:
             self.observer.warn(f"Prompts longer than the {cap:,} tokens that training allowed are given whole ({over})")
 
 
-def _first_that_fits(parsers: list[RecordParser], record: Record) -> Row:
+def typed_fields(
+    source: Source,
+    templates: Mapping[str, str | None],
+    prompt: str | None,
+    values: Mapping[str, str],
+    takes_any: bool = False,
+) -> dict[str, Any]:
+    """Returns the columns of a typed prompt's record. Raises unless they are just those that the templates need.
+
+    `takes_any` allows further columns, as an environment is reset from any.
+    """
+    distinct = {loose(name): name for text in templates.values() for name in template.columns(text or "")}
+    names = list(distinct.values())
+    names = [name for name in names if name in values or not name.startswith(template.LITERAL)] or names
+    extra = {name: parsed(value) for name, value in values.items() if loose(name) not in map(loose, names)}
+    if extra and not takes_any:
+        raise InputError(f"--set: the run's prompt has no column {next(iter(extra))}.\n  It has {listing(names)}.")
+    missing = [name for name in names if loose(name) not in map(loose, values)]
+    if source.fallback_prompt:  # the columns that it does without need not be given
+        others = [text or "" for key, text in templates.items() if key != "prompt"]
+        needed = template.columns("".join([*others, source.fallback_prompt]))
+        missing = [name for name in missing if name in needed]
+    if len(missing) != int(prompt is not None):
+        if not names:
+            raise InputError(f"The run's prompt is always {source.prompt!r}.\n  Give only --image.")
+        fix = "Give each with --set NAME=VALUE, but for one, which the prompt may stand for."
+        raise InputError(f"The run's prompt is made from the columns {listing(names)}.\n  {fix}")
+    fields = {name: value for name in names for key, value in values.items() if loose(key) == loose(name)}
+    return extra | _mapped(source, fields | dict.fromkeys(missing, prompt or ""))
+
+
+def _mapped(source: Source, fields: dict[str, str]) -> dict[str, str]:
+    """Applies data.map to typed values. One that is already a result of the mapping stays as it is."""
+    record = Record(TYPED, 1, dict(fields))
+    mappings = {
+        name: mapping for name, mapping in (source.map or {}).items() if value_of(record, name) not in mapping.values()
+    }
+    return ValueMapper(mappings)(record).fields
+
+
+def as_lines(source: Source) -> Source | None:
+    """Returns how to read a --data of plain prompts, or None if its rows have columns. It checks the source's keys."""
+    if source.limit or source.weight != 1:
+        raise InputError("--data: limit and weight have no effect here.\n  Remove them.")
+    if source.format == Format.AUTO and format_of(source.path) == Format.TEXT and not source.separator:
+        return source.model_copy(update={"format": Format.LINES})
+    return source if source.format in (Format.LINES, Format.TEXT) else None
+
+
+def first_that_fits(parsers: list[RecordParser], record: Record) -> Row:
+    """Returns the row that the first parser to accept the record makes of it."""
     for parser in parsers[:-1]:
         try:
             return parser.parse(record)

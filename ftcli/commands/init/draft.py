@@ -5,11 +5,12 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ftcli.commands.init.from_run import EarlierRun, open_earlier
+from ftcli.commands.init.heads import HEAD_RATE, SMALL_MODELS, head_settings, head_trainer, hints, is_encoder
 from ftcli.commands.init.models import open_config, require_trainable
 from ftcli.commands.init.survey import (
     TASKS,
@@ -35,6 +36,7 @@ from ftcli.recipe.machine import nvidia_gpus
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_FOR_CLASSIFY = {"text": "prompt", "completion": "label"}
 _MAX_EVAL_ROWS = 500  # more would slow a first run, and narrow the intervals little
 
 
@@ -65,6 +67,16 @@ def draft(
     given = source.model_dump(include=set(Columns.model_fields) - {"map", "roles"}, exclude_none=True) | flags.columns
     survey = survey_source(source, given)
     columns = {name: as_key(name, value, survey) for name, value in given.items()}
+    config = open_config(flags.base_model) if flags.base_model else None
+    head = None if flags.trainer or earlier else head_trainer(survey, columns, config)
+    flags = replace(flags, trainer=flags.trainer or head)
+    if flags.trainer == "classify":  # its text and its label may have been named as sft's are
+        columns = {
+            _FOR_CLASSIFY.get(name, name): as_key(_FOR_CLASSIFY.get(name, name), given[name], survey) for name in given
+        }
+    elif flags.trainer not in (None, "reward", *SMALL_MODELS) and is_encoder(config):
+        fix = "Give a causal language model; or give --trainer classify, rerank, embed or reward."
+        raise InputError(f"--base-model: {flags.base_model} is an encoder, which writes no text.\n  {fix}")
     if not columns.keys() & {"images", "text"}:
         images = images_column(survey.records)
         if images and _may_take_images(flags, earlier):
@@ -78,6 +90,8 @@ def draft(
     text = "".join(f"{line}\n" for line in _lines(survey, trainer, columns, flags, earlier, path))
     _require_valid(text, path)
     write_recipe(path, text, {})
+    for hint in hints(survey, trainer, columns):
+        observer.note(hint)
     if masked(source.path) != source.path:
         observer.warn(f"{path} holds the URL's password or token, so do not share it. Runs keep neither")
     for fault in survey.faults[:3]:
@@ -93,7 +107,7 @@ def _lines(
     if earlier:
         yield from _continued_model_lines(earlier, path)
     else:
-        yield from _model_lines(flags.base_model, has_images, path)
+        yield from _model_lines(flags.base_model, trainer, has_images, path)
     yield from _data_lines(survey, trainer, columns, path)
     if earlier:
         yield from earlier.preprocessing(has_images)
@@ -110,9 +124,16 @@ def _lines(
         rewards = flags.rewards or [_reward(survey, columns)]
         written = [_place(reward, path) if ".py" in reward else reward for reward in rewards]
         yield f"  rewards: [{', '.join(written)}]"
-    epochs = 3 if survey.count < 1000 else 1
+    epochs, batch_size, learning_rate = (3 if survey.count < 1000 else 1), 16, None
+    if trainer in SMALL_MODELS and not earlier:
+        config = open_config(flags.base_model or SMALL_MODELS[trainer])
+        epochs, batch_size, learning_rate = head_settings(trainer, survey.count, config)
     yield _commented(f"  epochs: {epochs}", "passes over the data")
-    yield _commented("  batch_size: 16", "rows in a step; it does not set memory use")
+    yield _commented(f"  batch_size: {batch_size}", "rows in a step; it does not set memory use")
+    if learning_rate:
+        yield "optimizer:"
+        yield _commented(f"  learning_rate: {learning_rate:g}", "for this model's width; a wider model needs less")
+        yield _commented(f"  head_learning_rate: {HEAD_RATE:g}", "the head starts new, so it has further to go")
     if nvidia_gpus():
         yield _commented("engine: {device: cuda}", "an error, not a slow run, if the GPU cannot be used")
 
@@ -143,7 +164,7 @@ def _name(source: Source) -> str:
 
 def _may_take_images(flags: InitFlags, earlier: EarlierRun | None) -> bool:
     """Returns whether the trainer and the model may take images. If not, a column of images goes unused."""
-    if flags.trainer in ("reward", "gkd"):
+    if flags.trainer in ("reward", "gkd", *SMALL_MODELS):
         return False
     if earlier:
         return earlier.has_images
@@ -153,17 +174,19 @@ def _may_take_images(flags: InitFlags, earlier: EarlierRun | None) -> bool:
     return config is None or "vision_config" in config.sub_configs
 
 
-def _model_lines(name: str | None, has_images: bool, path: Path) -> Iterator[str]:
+def _model_lines(name: str | None, trainer: str, has_images: bool, path: Path) -> Iterator[str]:
     """Yields the base_model and adapter lines. Without a `name`, the model is a small default."""
     has_experts, quantization = _traits(name)
     if not name:
-        default = SMALL_VISION_MODEL if has_images else SMALL_MODEL
+        default = SMALL_MODELS.get(trainer, SMALL_VISION_MODEL if has_images else SMALL_MODEL)
         yield _commented(f"base_model: {_place(default, path)}", "small, for a laptop")
     elif quantization:
         line = f"base_model: {{name: {_place(name, path)}, quantization: {quantization}}}"
         yield _commented(line, "as it is stored")
     else:
         yield f"base_model: {_place(name, path)}"
+    if is_encoder(open_config(name)) if name else trainer in SMALL_MODELS:  # small enough to train every weight
+        return
     experts = ", experts: true" if has_experts else ""
     yield _commented(f"adapter: {{type: lora, r: 16{experts}}}", "leave this out to train every weight")
 

@@ -142,5 +142,9 @@ def open_earlier(path: Path) -> EarlierRun:
         )
     if recipe.trainer.task == Task.SCORED_PAIRS:
         raise InputError(f"--from-run: {path} is a reward model.\n  For grpo, list it in trainer.rewards instead.")
+    if recipe.trainer.trains_head:
+        raise InputError(
+            f"--from-run: {path} writes no text.\n  To go on training it, give --base-model {folder.model}."
+        )
     _, source = next(recipe.data.sources("train"))
     return EarlierRun(folder.model.absolute(), recipe, recipe.data.completed(source), state.has_images, state.systems)

@@ -31,15 +31,21 @@ TASKS = {
     "reward": Task.SCORED_PAIRS,
     "gkd": Task.ANSWERS,
     "grpo": Task.REWARDED,
+    "classify": Task.CLASSES,
+    "rerank": Task.RANKED,
+    "embed": Task.EMBEDDED,
 }
 _PAIR = ("prompt", "chosen", "rejected")
 _NEEDED = {"dpo": _PAIR, "reward": _PAIR, "kto": ("prompt", "completion", "label")}
+_NEEDED_BY_HEADS = {"classify": ("prompt", "label"), "rerank": ("query", "positive"), "embed": ("query", "positive")}
 _MEANINGS = {
     "prompt": "what the model is asked",
     "completion": "the answer",
     "chosen": "the better answer",
     "rejected": "the worse answer",
-    "label": "whether the answer is good",
+    "label": "the label",
+    "query": "the query",
+    "positive": "the passage that answers it",
 }
 _NAMES_A_COLUMN = ("messages", "history", "label", "images")
 _ANSWER_NAMES = (*TARGETS, "ref", "reference", "human_reference")
@@ -178,16 +184,17 @@ def choose_columns(
     if trainer == "gkd" and not data_format and survey.data_format(columns, Task.PROMPTS):
         return columns
 
-    missing = [key for key in _NEEDED.get(trainer, ("prompt", "completion")) if key not in columns]
+    needed = (_NEEDED | _NEEDED_BY_HEADS).get(trainer, ("prompt", "completion"))
+    missing = [key for key in needed if key not in columns]
     if trainer in _NEEDED and _lacks_only_a_prompt(survey, columns, task):
         missing = ["prompt"]
-    if missing == ["prompt", "completion"]:
+    if missing in (["prompt", "completion"], ["prompt", "label"]):
         guess = _guess_prompt_and_answer(survey, columns.get("images"))
         if guess:
             prompt, answer = guess
-            warn(_guess_warning(survey.records[0], prompt, answer))
-            return columns | {"prompt": str(as_template(prompt)), "completion": str(as_template(answer))}
-    if data_format == "prompts" or columns.keys() & {"text", "messages"} or not missing:
+            warn(_guess_warning(survey.records[0], prompt, answer, missing[1]))
+            return columns | {"prompt": str(as_template(prompt)), missing[1]: as_key(missing[1], answer, survey)}
+    if data_format == "prompts" or columns.keys() & {"text", "messages", "passages"} or not missing:
         return columns  # checking the recipe says what is wrong, if anything is
     if ask is None:
         raise _unknown_columns(survey, missing, task)
@@ -206,11 +213,11 @@ def _unknown_columns(survey: Survey, missing: list[str], task: Task) -> InputErr
     return InputError(f"{cause}\n  Give {flags}.")
 
 
-def _guess_warning(record: Record, prompt: str, answer: str) -> str:
+def _guess_warning(record: Record, prompt: str, answer: str, key: str) -> str:
     shown = [textwrap.shorten(str(record.fields.get(name)), 70, placeholder=" ...") for name in (prompt, answer)]
     guess = f"Guessed that {prompt} is the prompt and {answer} the answer."
     row = f"  In {record.source}, the prompt is: {shown[0]}\n  and the answer: {shown[1]}"
-    return f"{guess}\n{row}\n  If not, give --prompt and --completion."
+    return f"{guess}\n{row}\n  If not, give --prompt and --{key}."
 
 
 def _guess_prompt_and_answer(survey: Survey, images: str | None) -> tuple[str, str] | None:

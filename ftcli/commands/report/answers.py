@@ -17,7 +17,10 @@ _LISTED = 200
 _LAST_MESSAGES = 3
 _MATRIX_LABELS = 100  # with more, the matrix has those that are confused most
 # A row is judged by the first of these that it has.
-_JUDGING_METRICS = ("reward", "tool_arguments", "tool_decision", "json_match", "judge_wins", "exact_match")
+_JUDGING_METRICS = (
+    *("reward", "tool_arguments", "tool_decision", "json_match", "judge_wins", "exact_match"),
+    *("accuracy", "ndcg_at_10"),  # of a head
+)
 
 
 class Listing(NamedTuple):
@@ -118,7 +121,7 @@ class Matrix(NamedTuple):
 def confusion_matrix(evaluation: dict[str, Any]) -> Matrix | None:
     """Returns an evaluation's confusion matrix, or None unless its answers are labels."""
     classes = evaluation.get("classes")
-    if not classes:
+    if not classes or "confusions" not in evaluation:  # a row with several labels confuses no two
         return None
     cells = {(pair["reference"], pair["answer"]): pair["rows"] for pair in evaluation["confusions"]}
     cells |= {(entry["label"], entry["label"]): round(entry["recall"] * entry["rows"]) for entry in classes}

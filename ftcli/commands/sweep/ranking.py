@@ -1,6 +1,6 @@
 """Ranks a sweep's finished trials on the same rows, and says which differences from the best are within the noise."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ftcli.build.data import prepare
-from ftcli.commands.evaluate.eval_set import build_eval_sets
+from ftcli.commands.evaluate.eval_set import EvalSet, build_eval_sets
 from ftcli.commands.evaluate.evaluation import records_of
+from ftcli.commands.evaluate.heads import assess
 from ftcli.commands.evaluate.measuring import build_measurers, comparable
 from ftcli.commands.model_source import open_model
 from ftcli.commands.saved_run import open_saved_run
@@ -17,7 +18,7 @@ from ftcli.data.inputs import scoring_files
 from ftcli.disk.fingerprint import files_fingerprint, value_digest, weights_digest
 from ftcli.disk.kinds import Fingerprint
 from ftcli.errors import InputError
-from ftcli.metrics.intervals import compare_scores
+from ftcli.metrics.intervals import Scores, compare_scores
 from ftcli.observer import Observer
 from ftcli.recipe.evaluation import FAMILY_OF, LOWER_IS_BETTER, BuiltIn, Evaluation, metric_name
 from ftcli.recipe.locations import relocated
@@ -26,7 +27,7 @@ from ftcli.results import TrialResult
 from ftcli.runs.folder import open_run
 
 # Their files count by contents, so that a sweep can move.
-_PLACES_OF_METRICS: Any = {"metrics": {"__all__": {"function": True, "data": {"path"}}}}
+_PLACES_OF_METRICS: Any = {"metrics": {"__all__": {"function": True, "data": {"path"}}}, "corpus": {"path"}}
 
 
 def require_rows_to_rank_on(recipes: Sequence[Recipe], observer: Observer) -> None:
@@ -70,13 +71,9 @@ def rank(trials: list[TrialResult], metric: str, options: Evaluation, observer: 
     if len(sets) > 1 and any(eval_set.trained_rows is None for eval_set in sets):
         cause = "A trial streamed its data, and did not keep the first trial's evaluation rows out of it."
         raise InputError(f"{cause}\n  Give every trial the same data.eval and templates, in another --output.")
-    with ExitStack() as closing:
-        measurers, _ = build_measurers(sets, options, {}, closing, observer)
-        scores = []
-        for trial, measurer, eval_set in zip(trials, measurers, sets, strict=True):
-            measurement = measurer.measure(eval_set.model, f"trial {trial['number']}")
-            measured = measurement.scores | measurer.task.judged(measurement.responses)
-            scores.append(comparable(measured, eval_set, sets[0], lambda text: None))
+    measure = _measure_heads if models[0].stored.has_head else _measure_answers
+    measured, records = measure(sets, [f"trial {trial['number']}" for trial in trials], options, observer)
+    scores = [comparable(*of_trial, sets[0], lambda text: None) for of_trial in zip(measured, sets, strict=True)]
     by_trial = [trial_scores.values() for trial_scores in scores]
     if not all(metric in metrics for metrics in by_trial):
         cause = f"--metric: {metric} does not mean the same in every trial, as their tokens or their losses differ."
@@ -85,11 +82,33 @@ def rank(trials: list[TrialResult], metric: str, options: Evaluation, observer: 
     best_value = min(values) if metric in LOWER_IS_BETTER else max(values)
     best = scores[values.index(best_value)]
     for trial, trial_scores in zip(trials, scores, strict=True):
-        compared = compare_scores(best, trial_scores, records_of(measurers[0].task))[metric]
+        compared = compare_scores(best, trial_scores, records)[metric]
         change = compared["change"]
         trial["value"] = compared["tuned"]
         trial["from_best"] = change
         trial["within_noise"] = change["low"] <= 0 <= change["high"]
+
+
+def _measure_answers(
+    sets: list[EvalSet], names: list[str], options: Evaluation, observer: Observer
+) -> tuple[list[Scores], Sequence[Hashable]]:
+    """Returns each trial's scores, and the units that they are resampled by."""
+    with ExitStack() as closing:
+        measurers, _ = build_measurers(sets, options, {}, closing, observer)
+        scores = []
+        for name, measurer in zip(names, measurers, strict=True):
+            measurement = measurer.measure(measurer.eval_set.model, name)
+            scores.append(measurement.scores | measurer.task.judged(measurement.responses))
+    return scores, records_of(measurers[0].task)
+
+
+def _measure_heads(
+    sets: list[EvalSet], names: list[str], options: Evaluation, observer: Observer
+) -> tuple[list[Scores], Sequence[Hashable]]:
+    """Does what `_measure_answers` does, for trials that write no text."""
+    named = zip(sets, names, strict=True)
+    found = [assess(eval_set, eval_set.model, name, options.corpus, observer) for eval_set, name in named]
+    return [assessment.scores for assessment in found], range(len(found[0].items))
 
 
 def _only(options: Evaluation, metric: str) -> Evaluation:

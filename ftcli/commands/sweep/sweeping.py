@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import yaml
 
+from ftcli.build.data import prepare
 from ftcli.commands.report.page import write_page
 from ftcli.commands.sweep.folder import BEST, SweepFolder, SweepState
 from ftcli.commands.sweep.ranking import rank, ranking_fingerprint, require_rows_to_rank_on
@@ -27,6 +28,7 @@ from ftcli.recipe.marks import settings_of
 from ftcli.recipe.pinning import with_defaults_in
 from ftcli.recipe.privacy import without_credentials
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import CLASS_METRICS, Classify
 from ftcli.results import Sweep, TrialResult
 from ftcli.runs.folder import RunFolder, open_run
 from ftcli.training.stopping import StopRequest
@@ -65,7 +67,7 @@ def sweep(path: Path, words: Sequence[str], request: Request, stop: StopRequest,
     space = replace(space, pinned=tuple(_defaults_of_earlier_trials(first, folder)))
     recipes = [checked_recipe(path, space.overrides(settings), machine=True) for settings in checked]
     recipe = recipes[0]
-    metric = _metric(recipe, request.metric)
+    metric = _metric(recipe, request.metric, observer)
     if not folder.state.exists():
         require_rows_to_rank_on(recipes, observer)
     with folder.claimed():
@@ -89,7 +91,7 @@ def default_folder(recipe: Recipe) -> Path:
     return Path(f"{recipe.output_dir}-sweep")
 
 
-def _metric(recipe: Recipe, named: str | None) -> str:
+def _metric(recipe: Recipe, named: str | None, observer: Observer) -> str:
     """Returns the metric to rank by, and raises if the runs will not have it.
 
     Unless it is `named`, it is keep_best's, or else a metric that does not depend on the trainer's settings.
@@ -99,8 +101,13 @@ def _metric(recipe: Recipe, named: str | None) -> str:
     trainer = recipe.trainer
     has_preferences = trainer.task in (Task.PAIRS, Task.SCORED_PAIRS, Task.LABELLED)
     default = "accuracy" if has_preferences else trainer.own_metrics[0]
+    known = recipe.metric_names()
+    if isinstance(trainer, Classify):  # its rows say which metrics it has
+        classes = prepare(recipe, observer)[0].classes
+        assert classes is not None
+        known = list(CLASS_METRICS[classes.problem])
+        default = known[0]
     metric = named or trainer.keep_best or default
-    known = [*trainer.own_metrics, *FAMILY_OF, *recipe.evaluation.names()]
     if metric not in known:
         fix = did_you_mean(metric, known) or f"Write one of {', '.join(known)}."
         raise InputError(f"--metric: these runs have no {metric}.\n  {fix}")

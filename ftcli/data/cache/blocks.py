@@ -19,9 +19,11 @@ from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import (
     Conversation,
     Document,
+    LabelledText,
     Message,
     Preference,
     PromptRow,
+    Query,
     Row,
     conversations_in,
 )
@@ -166,6 +168,7 @@ class _BlockBuilder:
         self._sequences: list[TokenSequence] = []
         self._keys: list[int] = []
         self._notes = bytearray()
+        self._columns = bytearray()
         self._image_notes = bytearray()
 
     def count_fault(self, error: DataError) -> None:
@@ -201,7 +204,10 @@ class _BlockBuilder:
             keys_by_window = prompt_keys(outcome.row, len(examples))
             self._summarise(outcome.row)
         for window, (example, keys) in enumerate(zip(examples, keys_by_window, strict=True)):
-            columns = of_record | _example_columns(example, outcome) | {"window": window, "keys": len(keys)}
+            of_sequences = _serialize_columns(example)
+            columns = of_record | _example_columns(example, of_sequences, outcome)
+            columns |= {"window": window, "keys": len(keys), "columns": len(of_sequences)}
+            self._columns += of_sequences
             if len(examples) > 1:  # each window of a document stands for itself
                 columns["prompt"] = columns["digest"]
             columns.setdefault("subject", columns["prompt"])
@@ -231,6 +237,7 @@ class _BlockBuilder:
             "lengths": np.array(list(map(len, self._sequences)), ARRAYS["lengths"]),
             "keys": np.array(self._keys, ARRAYS["keys"]),
             "notes": np.frombuffer(bytes(self._notes), np.uint8),
+            "columns": np.frombuffer(bytes(self._columns), np.uint8),
             "image_notes": np.frombuffer(bytes(self._image_notes), np.uint8),
             "image_files": np.frombuffer(listing_of(self.image_files), np.uint8),
         }
@@ -256,8 +263,14 @@ def _prompt_hashes(row: Row | None) -> dict[str, Any]:
     return {"opening": opening, "prompt": prompt, "asked": asked}
 
 
-def _example_columns(example: Example, outcome: _Outcome) -> dict[str, Any]:
-    """Returns the table's sizes and digests of one Example; see ROW. Only a preference gets its subject here."""
+def _serialize_columns(example: Example) -> bytes:
+    """Returns the columns of each of the example's sequences as JSON, or nothing if they have none."""
+    columns = [sequence.columns for sequence in example.sequences]
+    return json.dumps(columns).encode() if any(columns) else b""
+
+
+def _example_columns(example: Example, of_sequences: bytes, outcome: _Outcome) -> dict[str, Any]:
+    """Returns the table's sizes and digests of one Example; see ROW. Only a preference or a query gets a subject."""
     row = outcome.row
     sequences = example.sequences
     lengths = [len(sequence) for sequence in sequences]
@@ -281,7 +294,9 @@ def _example_columns(example: Example, outcome: _Outcome) -> dict[str, Any]:
             contents.append(b"%a" % row.rating)
     elif isinstance(row, PromptRow) and row.answer:
         contents.append(row.answer.encode())
-    columns["digest"] = rank(b"".join(contents))
+    columns["digest"] = rank(b"".join([*contents, of_sequences]))
+    if isinstance(row, Query):  # other rows may give the query further passages
+        columns["subject"] = rank(b"".join(sorted(sequence.ids.tobytes() for sequence in sequences)))
     return columns
 
 
@@ -293,7 +308,7 @@ def _system(row: Row) -> str:
 
 
 def _last_answer(row: Row) -> str | None:
-    if isinstance(row, PromptRow):
+    if isinstance(row, PromptRow | LabelledText):
         return row.answer
     messages = conversations_in(row)[0].messages
     return next((message.content for message in reversed(messages) if message.weight), None)

@@ -16,7 +16,7 @@ from ftcli.data.formats.detect import PAIR_TASKS
 from ftcli.data.formats.images import IMAGE_COLUMNS
 from ftcli.data.records import loose
 from ftcli.errors import listing
-from ftcli.recipe.data import Task
+from ftcli.recipe.data import HEAD_TASKS, Task
 
 _BINS = 8
 _MANY = 0.05  # of the rows; a length limit that drops this share is worth changing
@@ -96,6 +96,8 @@ def _source_warnings(origin: Tokenised) -> Iterator[str]:
 def _repeat_warnings(split: Split, task: Task) -> Iterator[str]:
     if task in (*PAIR_TASKS, Task.LABELLED):
         conflict = "judge an earlier row's answers differently"
+    elif task in HEAD_TASKS:
+        conflict = "label an earlier row's text differently"
     else:
         conflict = "give another answer to an earlier row's prompt"
     for rows, name, what in (

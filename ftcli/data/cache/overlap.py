@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from ftcli.data.cache.image_files import readable_digest
 from ftcli.data.cache.store import Store
-from ftcli.data.formats.conversation import Conversation, Document, Message, Preference, Row, conversations_in
+from ftcli.data.formats.conversation import Conversation, Document, HeadRow, Message, Preference, Row, conversations_in
 from ftcli.data.sources.files import Found
 from ftcli.errors import listing
 from ftcli.recipe.data import Source
@@ -58,6 +58,8 @@ def prompt_keys(row: Row, windows: int) -> list[list[int]]:
             keys = hasher.keys
         if isinstance(row, Preference):
             hasher.add_turns([message for side in row.sides for message in side.messages[row.shared :]])
+        elif isinstance(row, HeadRow):
+            hasher.add_texts([], [row.answer])
         else:
             hasher.add_texts([], [row.answer or "", json.dumps(row.columns, sort_keys=True, default=str)])
     given = conversations_in(row)[0].given

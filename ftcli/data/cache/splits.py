@@ -1,7 +1,7 @@
 """Builds the training and evaluation splits from the sources, with every row accounted for."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from ftcli.data.cache.blocks import BAD_ROW, DUPLICATE, EVALUATED, ON_PURPOSE, S
 from ftcli.data.cache.hold_out import held_out_rows
 from ftcli.data.cache.overlap import Keys, Mask, without_eval_files
 from ftcli.data.cache.tokenising import Tokenised, Tokeniser
+from ftcli.data.encode.head_merging import LACKING, NO_NEGATIVE
 from ftcli.data.encode.merging import TOO_LONG
 from ftcli.data.encode.preference_pairs import IDENTICAL
 from ftcli.data.example import Example, Examples
@@ -123,6 +124,12 @@ class Split(Examples):
         """Returns the Example in a row of the table."""
         share, index = self._locate(row)
         return share.origin.store.example(index)
+
+    def sequence_columns(self) -> Iterator[tuple[int, list[dict[str, Any]]]]:
+        """Yields each used row of the table with its sequences' columns, and reads no tokens."""
+        for share, start in zip(self.shares, self._starts, strict=False):
+            for index in np.flatnonzero(self.used[start : start + len(share.rows)]).tolist():
+                yield int(start) + index, share.origin.store.columns(share.rows[index])
 
     def _locate(self, row: int) -> tuple[Share, int]:
         number = int(np.searchsorted(self._starts, row, side="right")) - 1
@@ -289,6 +296,8 @@ def _require_rows(split: Split, tokeniser: Tokeniser, of: str = "") -> None:
     faults = [fault for share in split.shares for fault in share.origin.store.summary.faults]
     if faults:
         fix = ". ".join(faults[0])
-    elif dropped.keys() - {"no answer", "no prompt", "no text", IDENTICAL, BAD_ROW, *ON_PURPOSE}:
+    elif NO_NEGATIVE in dropped:
+        fix = "Give each row a list of passages, or set trainer.loss to pointwise."
+    elif dropped.keys() - {"no answer", "no prompt", "no text", IDENTICAL, BAD_ROW, *ON_PURPOSE, *LACKING}:
         fix = f"Raise {CAP} (now {merger.cap}), or change preprocessing.overflow."
     raise InputError(f"No {split.name} rows{of} are left: all {split.read:,} were dropped ({reasons}).\n  {fix}")

@@ -47,6 +47,7 @@ ROW = np.dtype(
         ("rating", "<f8"),  # see Preference
         ("lead", "<i4"),  # how many tokens longer than the rejected answer the chosen one is
         ("note", "<u4"),  # bytes
+        ("columns", "<u4"),  # bytes
         ("images", "<u4"),  # distinct ones
         ("image_tokens", "<u4"),
         ("image_note", "<u4"),  # bytes
@@ -59,6 +60,7 @@ ARRAYS: dict[str, Any] = {  # a store has a file for each
     "ids": "<i4",
     "weights": "<f4",
     "notes": "u1",  # the JSON of each prompt's record
+    "columns": "u1",  # the JSON of each row's list of its sequences' columns, if they have any
     "image_notes": "u1",  # each row's images; see image_files.py
     "image_files": "u1",  # the images of all rows, for checking that they are unchanged
     "keys": "<u8",
@@ -165,11 +167,12 @@ class Store:
         self._ids = block.arrays["ids"]
         self._weights = block.arrays["weights"]
         self._notes = block.arrays["notes"]
+        self._columns = block.arrays["columns"]
         self._image_notes = block.arrays["image_notes"]
         # Each of these columns counts a row's items in a flat array. This is where those items start.
         self.starts = {
             name: np.cumsum(self.rows[name], dtype=np.int64) - self.rows[name]
-            for name in ("sequences", "tokens", "note", "image_note", "keys")
+            for name in ("sequences", "tokens", "note", "columns", "image_note", "keys")
         }
 
     def without(self, rows: NDArray[np.int64], reason: str) -> "Store":
@@ -197,14 +200,22 @@ class Store:
         start = self.starts[counted_in][row]
         return array[start : start + self.rows[counted_in][row]]
 
+    def columns(self, row: int) -> list[dict[str, Any]]:
+        """Returns the columns that a Merger gave to each of a row's sequences."""
+        if not self.rows["columns"][row]:
+            return [{}] * int(self.rows["sequences"][row])
+        return list(json.loads(self._items(self._columns, "columns", row).tobytes()))
+
     def example(self, row: int) -> Example:
         """Returns a row's Example. Unless it has images, its tokens are views of the store's arrays."""
         start = int(self.starts["tokens"][row])
         sequences = []
-        columns = {"rating": float(self.rows["rating"][row])}
-        for length in self._items(self._lengths, "sequences", row).tolist():
+        rating = {"rating": float(self.rows["rating"][row])}
+        for length, columns in zip(
+            self._items(self._lengths, "sequences", row).tolist(), self.columns(row), strict=True
+        ):
             tokens = slice(start, start + length)
-            sequences.append(TokenSequence(self._ids[tokens], self._weights[tokens], columns))
+            sequences.append(TokenSequence(self._ids[tokens], self._weights[tokens], rating | columns))
             start += length
         if self.rows["images"][row]:
             sequences = restored(sequences, self._items(self._image_notes, "image_note", row).tobytes())

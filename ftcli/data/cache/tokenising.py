@@ -28,7 +28,7 @@ from ftcli.data.cache.blocks import (
 from ftcli.data.cache.image_files import are_unchanged, contents_digest
 from ftcli.data.cache.store import FAULTS_KEPT, Store, Summary, open_store, writing
 from ftcli.data.encode.merging import NO_IMAGE, Merger
-from ftcli.data.formats.conversation import Conversation
+from ftcli.data.formats.conversation import Conversation, Query
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.formats.shaping import selected
 from ftcli.data.images.file import images_folder
@@ -83,8 +83,8 @@ class Tokeniser:
         options = merger.options.model_dump(mode="json", exclude={"chat_template"})
         # The sample shows what else a template reads, such as today's date.
         rendering = renderer.templates, renderer.sample, renderer.stop_ids, list(renderer.leading_ids)
-        # The merger's numbers: the length limit, the vocabulary's size, and any that a subclass adds.
-        limits = [value for value in vars(merger).values() if isinstance(value, int | None)]
+        # The merger's plain values: the length limit, the vocabulary's size, and any that a subclass adds.
+        limits = [value for value in vars(merger).values() if isinstance(value, int | str | None)]
         processor = merger.images and merger.images.settings
         self._settings = _code_version(), merger.tokens.digest(), options, rendering, limits, merger.tools, processor
 
@@ -243,11 +243,13 @@ def _sample(records: Iterable[tuple[int, Record]], limit: int, parser: RecordPar
 
 
 def _prompt_of(record: Record, parser: RecordParser) -> int | None:
-    """Returns the hash of a conversation's prompt. Any other record, and one with images, stands alone."""
+    """Returns the hash of a conversation's prompt or of a query. Any other record, or one with images, stands alone."""
     try:
         row = parser.parse(record)
     except DataError:  # it is reported if it is drawn
         return None
     if isinstance(row, Conversation) and not row.images:
         return prompt_hash(row, row.context(-1))
+    if isinstance(row, Query):
+        return prompt_hash(row.prompt, row.prompt.messages)
     return None

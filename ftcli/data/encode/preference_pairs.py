@@ -104,10 +104,7 @@ class RewardMerger(PreferenceMerger):
         return self._cut(TokenSequence.of(ids, []), self.cap or len(ids))
 
     def _cut(self, sequence: TokenSequence, cap: int) -> TokenSequence:
-        ids = sequence.ids[:cap]
-        weights = np.zeros(len(ids), np.float32)
-        weights[-1:] = 1
-        return TokenSequence(ids, weights)
+        return TokenSequence.read_at_end(sequence.ids[:cap])
 
     def _size(self, sequences: Sequence[TokenSequence]) -> int:
         return sum(map(len, sequences))

@@ -69,9 +69,10 @@ class PlainRenderer:
     replies = ReplyReader()
     needs_reasoning = False
 
-    def __init__(self, tokens: Tokens) -> None:
-        self.stop_ids = self.marker_ids = [end_of_text(tokens)]
-        self.stop = tokens.spelling(self.stop_ids[0])
+    def __init__(self, tokens: Tokens, stops: bool = True) -> None:
+        """Without `stops`, it is for a model that writes no text, and may have no end-of-text token."""
+        self.stop_ids = self.marker_ids = [end_of_text(tokens)] if stops else []
+        self.stop = "".join(map(tokens.spelling, self.stop_ids))
         self.leading_ids = tokens.leading_ids
         self.fields: set[str] = set()
         self.sample = f" A question?\n{self.stop} An answer. {self.stop}"

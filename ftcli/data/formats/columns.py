@@ -142,6 +142,15 @@ def fill(text: str, record: Record) -> tuple[Part, ...]:
     return tuple(parts)
 
 
+@lru_cache(maxsize=256)
+def only_column(text: str) -> str | None:
+    """Returns the column's name if a template is that column and nothing else."""
+    pieces = template.split(text)
+    if len(pieces) == 3 and not pieces[0] + pieces[2]:
+        return pieces[1]
+    return None
+
+
 def _filled(name: str, record: Record) -> Part:
     if name.startswith(template.LITERAL) and column(record, name, required=False) is None:
         return Part(f"{{{name.removeprefix(template.LITERAL)}}}", fixed=True)

@@ -1,4 +1,4 @@
-"""Defines what a record means in any data format: a conversation, a document, a preference or a prompt."""
+"""Defines what a record means in any data format: a conversation, a document, a preference, and so on."""
 
 from typing import Any, NamedTuple
 
@@ -118,14 +118,50 @@ class PromptRow(NamedTuple):
     columns: dict[str, Any] | None
 
 
-Row = Conversation | Document | Preference | PromptRow
+class LabelledText(NamedTuple):
+    """A text, or a pair of texts, for a classifier."""
+
+    source: str
+    prompt: Conversation  # with a message of the user's for each text
+    labels: tuple[str, ...]  # as they are written. A number to predict is a label too
+    is_list: bool  # the row lists its labels, so it may have any number of them
+
+    @property
+    def texts(self) -> list[str]:
+        return [message.content for message in self.prompt.messages]
+
+    @property
+    def answer(self) -> str:
+        return ", ".join(self.labels)
+
+
+class Query(NamedTuple):
+    """A query with its passages, for a reranker or an embedding model."""
+
+    source: str
+    prompt: Conversation  # with the query as its only message
+    passages: tuple[str, ...]
+    relevance: tuple[float, ...]  # of each passage. Above 0, it is a positive
+    is_graded: bool  # a column gives the relevance, so the row may be only a part of what is known of its query
+
+    @property
+    def text(self) -> str:
+        return self.prompt.messages[0].content
+
+    @property
+    def answer(self) -> str:
+        return "\n".join(self.passages)
+
+
+HeadRow = LabelledText | Query
+Row = Conversation | Document | Preference | PromptRow | HeadRow
 
 
 def conversations_in(row: Row) -> tuple[Conversation, ...]:
     """Returns a row's conversation, each side of a pair, or none for raw text."""
     if isinstance(row, Preference):
         return row.sides
-    if isinstance(row, PromptRow):
+    if isinstance(row, PromptRow | HeadRow):
         return (row.prompt,)
     if isinstance(row, Conversation):
         return (row,)

@@ -12,9 +12,10 @@ from ftcli.data.formats.images import IMAGE_COLUMNS
 from ftcli.data.records import DataError, Record, loose
 from ftcli.errors import listing
 from ftcli.recipe import template
-from ftcli.recipe.data import TEMPLATES, Columns, Source, Task
+from ftcli.recipe.data import HEAD_TASKS, PASSAGE_TASKS, TEMPLATES, Columns, Source, Task
 
 RAW_TEXT = "raw text"
+TEXT_PAIRS = "labelled pairs of texts"
 PAIR_TASKS = (Task.PAIRS, Task.SCORED_PAIRS)
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
@@ -28,6 +29,14 @@ TEMPLATE_ARGS = "chat_template_kwargs"
 MADE_BY = "made_by"  # a column of the rows that `generate --keep` writes, beside those of the rows that it read
 # Beside `text`, these suggest that the rows are examples of a task, and not documents.
 TARGETS = ("label", "labels", "category", "class", "intent", "target", "summary", "sentiment", "translation")
+TEXTS = ("text", "sentence", "sentence1", "premise", "content", "review", *PROMPTS)  # to classify
+_SECOND_TEXTS = {"sentence1": "sentence2", "premise": "hypothesis"}
+CLASSES = ("label", "labels", "category", "class", "intent", "target", "sentiment", "score")
+QUERIES = ("query", "anchor", "question", "prompt")
+POSITIVES = ("positive", "positives", "pos", "positive_passages")
+NEGATIVES = ("negative", "negatives", "neg", "negative_passages", "hard_negatives")
+PASSAGES = ("passages", "passage", "documents", "document", "docs", "answer", "context", "text")
+_RELEVANCE = ("label", "labels", "relevance", "score", "scores")
 _NAME_THEM = (
     'Name the columns, as in data.prompt: "{a}" and data.completion: "{b}"; data.messages: a is a conversation, '
     'and data.text: "{a}" is raw text.'
@@ -56,12 +65,22 @@ class DataFormat:
     rejected: str | None = None
     label: str | None = None
     margin: str | None = None
+    label_separator: str | None = None
+    second_text: str | None = None
+    query: str | None = None
+    positive: str | None = None
+    negatives: tuple[str, ...] = ()
+    passages: str | None = None
     warnings: tuple[str, ...] = ()  # about its templates
 
 
 def wanted_columns(columns: Columns, task: Task) -> frozenset[str]:
     """Returns the loose names of the columns that may be read. They show a table's reader the header."""
     names = _named(columns) | {loose(name) for name in (*(columns.map or ()), *_filtered_by(columns))}
+    if task == Task.CLASSES:
+        return frozenset(names.union(TEXTS, _SECOND_TEXTS.values(), CLASSES))
+    if task in PASSAGE_TASKS:
+        return frozenset(names.union(QUERIES, POSITIVES, NEGATIVES, PASSAGES, _RELEVANCE))
     if task in PAIR_TASKS:
         names.update(CHOSEN, REJECTED)
     if task == Task.LABELLED:
@@ -102,7 +121,8 @@ class _UnusedColumns:
         present = [name for name in names if name in self.names]
         if key and len(present) > 1 and present[0] != names[0]:
             cause = f"has several columns that could be the {key}: {listing([self.names[name] for name in present])}"
-            raise DataError(self.record.source, cause, f'Choose, as in data.{key}: "{{{present[0]}}}".')
+            value = present[0] if key == "label" else f'"{{{present[0]}}}"'
+            raise DataError(self.record.source, cause, f"Choose, as in data.{key}: {value}.")
         if not present:
             return None
         alike = [name for name in self.record.fields if loose(name) == present[0]]
@@ -117,14 +137,21 @@ class _UnusedColumns:
         return DataError(self.record.source, f"{cause} (columns: {found})", fix)
 
 
-def detect_format(record: Record, columns: Columns, task: Task) -> DataFormat:
-    """Finds which column holds each part of a record, going by the recipe's keys and then by the columns' names."""
+def detect_format(record: Record, columns: Columns, task: Task, needs_targets: bool = True) -> DataFormat:
+    """Finds which column holds each part of a record, going by the recipe's keys and then by the columns' names.
+
+    Without `needs_targets`, a row for a head may lack its labels or its relevance.
+    """
     if columns.text:
         return DataFormat(RAW_TEXT, text=columns.text)
     unused = _UnusedColumns(record, columns)
     parts: dict[str, Any] = {key: getattr(columns, key) for key in Columns.model_fields if getattr(columns, key)}
     parts.pop("map", None)
     parts.pop("roles", None)
+    if task in HEAD_TASKS:
+        is_named = bool(columns.prompt or columns.query)
+        name = (_find_labelled_text if task == Task.CLASSES else _find_passages)(unused, parts, needs_targets)
+        return DataFormat(name, () if is_named else _left_over(unused, columns), **parts)
     name = _find_pair(unused, parts) if task in PAIR_TASKS else _find_answer(unused, parts, task)
     if task == Task.SCORED_PAIRS:
         parts["margin"] = columns.margin or unused.take(("margin",))
@@ -144,9 +171,58 @@ def detect_format(record: Record, columns: Columns, task: Task) -> DataFormat:
         parts["template_args"] = unused.take((TEMPLATE_ARGS,))
     if task == Task.REWARDED or MADE_BY in record.fields:  # rewards get all the columns
         return DataFormat(name, **parts)
+    return DataFormat(name, _left_over(unused, columns), **parts)
+
+
+def _left_over(unused: _UnusedColumns, columns: Columns) -> tuple[str, ...]:
     filtered = set(map(loose, _filtered_by(columns)))
-    left_over = tuple(spelling for key, spelling in unused.names.items() if key not in filtered)
-    return DataFormat(name, left_over, **parts)
+    return tuple(spelling for key, spelling in unused.names.items() if key not in filtered)
+
+
+def _find_labelled_text(unused: _UnusedColumns, parts: dict[str, Any], needs_label: bool) -> str:
+    """Adds the columns of a row to classify to `parts`, and returns the data format's name."""
+    if "prompt" not in parts:
+        text = unused.take(TEXTS, "prompt")
+        if not text:
+            raise unused.lacking("has no text to classify", 'Name its column, as in data.prompt: "{a}".')
+        parts["prompt"] = as_template(text)
+        if loose(text) in _SECOND_TEXTS and "second_text" not in parts:
+            parts["second_text"] = as_template(unused.take((_SECOND_TEXTS[loose(text)],)))
+    if not needs_label:
+        parts["label"] = None
+    elif "label" not in parts:
+        parts["label"] = unused.take(CLASSES, "label")
+        if not parts["label"]:
+            raise unused.lacking("has no label, which classify needs", "Name its column in data.label.")
+    return TEXT_PAIRS if parts.get("second_text") else "labelled texts"
+
+
+def _find_passages(unused: _UnusedColumns, parts: dict[str, Any], needs_relevance: bool) -> str:
+    """Adds the columns of a query with its passages to `parts`, and returns the data format's name."""
+    parts["query"] = parts.get("query") or as_template(unused.take(QUERIES, "query"))
+    if needs_relevance and not parts["query"]:
+        raise unused.lacking("has no query", 'Name its column, as in data.query: "{a}".')
+    negative = parts.pop("negative", None)
+    if not parts.keys() & {"positive", "passages", "label"}:
+        parts["positive"] = as_template(unused.take(POSITIVES, "positive"))
+    if not parts.get("positive"):
+        parts["passages"] = parts.get("passages") or as_template(unused.take(PASSAGES, "passages"))
+        if not needs_relevance:
+            parts["label"] = None
+        elif not negative:
+            parts["label"] = parts.get("label") or unused.take(_RELEVANCE, "label")
+        if parts["passages"] and parts.get("label"):
+            return "queries with graded passages"
+        parts["positive"] = parts.pop("passages")
+    if not parts["positive"] and (needs_relevance or not parts["query"]):
+        fix = 'Name the columns, as in data.query: "{a}", data.positive: "{b}" and data.negative: "{c}".'
+        raise unused.lacking("has no passages", fix)
+    if negative:
+        parts["negatives"] = (negative,)
+    else:  # they may be numbered, as negative_1 and negative_2 are
+        names = [name for name in unused.names if name.rstrip("_0123456789") in NEGATIVES]
+        parts["negatives"] = tuple(as_template(unused.take((name,))) for name in names)
+    return "queries with positives and negatives" if parts["negatives"] else "queries with positives"
 
 
 def _find_answer(unused: _UnusedColumns, parts: dict[str, Any], task: Task) -> str:
@@ -185,6 +261,8 @@ def _find_answer(unused: _UnusedColumns, parts: dict[str, Any], task: Task) -> s
     fix = _NAME_THEM
     if unused.names.keys() & CHOSEN and unused.names.keys() & REJECTED:
         fix = f"For pairs, set trainer.type to dpo or reward. {fix}"
+    elif unused.names.keys() & POSITIVES:
+        fix = f"For passages, set trainer.type to embed or rerank. {fix}"
     raise unused.lacking("is in no data format that ftcli knows", fix)
 
 
@@ -247,13 +325,16 @@ def as_template(name: str | None) -> str | None:
 
 def template_warnings(data_format: DataFormat, record: Record) -> Iterator[str]:
     """Yields a warning for a column in another template language's syntax, and a prompt with the answer."""
-    texts = {key: getattr(data_format, key) or "" for key in TEMPLATES}
+    texts = {key: getattr(data_format, key, None) or "" for key in TEMPLATES}
+    texts["negative"] = " ".join(data_format.negatives)
     for key, text in texts.items():
         for written, meant in template.near_misses(text):
             if _has_column(record, meant):
                 yield f"data.{key}: {written} is trained as it is written. For the column, write {{{meant}}}"
     answers = [name for key in ("completion", "chosen", "rejected") for name in template.columns(texts[key])]
-    shown = [(key, name) for key in ("system", "prompt") for name in template.columns(texts[key])]
+    if data_format.label and not (answers or data_format.messages):
+        answers = [data_format.label]
+    shown = [(key, name) for key in ("system", "prompt", "second_text") for name in template.columns(texts[key])]
     for key, name in shown:
         is_answer = any(_name_the_same_value(name, answer) for answer in answers)
         if not answers:  # as for grpo, where only the column's name shows that it is the answer

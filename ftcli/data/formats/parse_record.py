@@ -1,25 +1,25 @@
 """Parses a record as a conversation, a document, a preference pair or a prompt, by its data format."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
-from ftcli.data.formats.columns import as_text, column, column_json, column_text, fill, parsed
+from ftcli.data.formats.columns import as_text, column, column_json, column_text, fill, only_column, parsed
 from ftcli.data.formats.content import text_of_parts
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.detect import MADE_BY, DataFormat, detect_format, template_warnings, wanted_columns
+from ftcli.data.formats.head_rows import labelled_text, query_with_passages
 from ftcli.data.formats.images import listed_images, with_images
 from ftcli.data.formats.messages import holds_messages, is_answer, read_messages, with_usual_roles
 from ftcli.data.formats.shaping import ValueMapper, value_of
 from ftcli.data.formats.tool_use import read_tools, with_results_in_order
+from ftcli.data.labels import number_in
 from ftcli.data.records import DataError, Record
 from ftcli.errors import listing
 from ftcli.recipe import template
-from ftcli.recipe.data import Columns, Task
+from ftcli.recipe.data import PASSAGE_TASKS, Columns, Task
 
 _LABELS = dict.fromkeys(("true", "1", "1.0", "good", "yes", "desirable"), 1.0)
 _LABELS |= dict.fromkeys(("false", "0", "0.0", "-1", "-1.0", "bad", "no", "undesirable"), 0.0)
@@ -29,7 +29,9 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 class RecordParser:
     """Makes a conversation, document, pair or prompt of each record of one source."""
 
-    def __init__(self, columns: Columns, task: Task = Task.ANSWERS) -> None:
+    def __init__(self, columns: Columns, task: Task = Task.ANSWERS, needs_targets: bool = True) -> None:
+        """Without `needs_targets`, a row for a head may lack its labels or its relevance."""
+        self.needs_targets = needs_targets
         self.columns = columns
         self.task = task
         self.wanted = wanted_columns(columns, task)
@@ -43,7 +45,7 @@ class RecordParser:
             if len(self._formats) > 1000:
                 self._formats.clear()
             with _blaming_a_short_line(record):
-                data_format = detect_format(record, self.columns, self.task)
+                data_format = detect_format(record, self.columns, self.task, self.needs_targets)
             self._formats[names] = replace(data_format, warnings=tuple(template_warnings(data_format, record)))
         return self._formats[names]
 
@@ -62,6 +64,10 @@ class RecordParser:
         if data_format.text:
             text = Message("", fill(data_format.text, record))
             return Document(record.source, "" if text.blank else text.content, ends=not record.continues)
+        if self.task == Task.CLASSES:
+            return labelled_text(record, data_format)
+        if self.task in PASSAGE_TASKS:
+            return query_with_passages(record, data_format)
         is_prompt_named = bool(self.columns.prompt or self.columns.messages)
         if self.task in (Task.PROMPTS, Task.REWARDED):
             return _prompt_row(record, data_format, self.task == Task.REWARDED)
@@ -187,7 +193,7 @@ def _untrained(messages: Sequence[Message]) -> list[Message]:
 def _answered(record: Record, data_format: DataFormat) -> list[Message]:
     """Returns the messages of the prompt, followed by those of the completion."""
     messages = _with_template(record, data_format.completion or "", "assistant", _prompt(record, data_format))
-    name = _only_column(data_format.completion or "")
+    name = only_column(data_format.completion or "")
     if name and column(record, name) == [] and _holds_messages(record, data_format.prompt or ""):
         messages.pop()  # an empty list of messages. The text "[]" is an answer
     return messages
@@ -195,7 +201,7 @@ def _answered(record: Record, data_format: DataFormat) -> list[Message]:
 
 def _system(record: Record, text: str) -> Message:
     """Returns the system message that a template gives. A bare column may hold it as a list of text parts."""
-    name = _only_column(text)
+    name = only_column(text)
     in_parts = text_of_parts(column(record, name)) if name else None
     if in_parts is None:
         return Message("system", fill(text, record))
@@ -227,7 +233,7 @@ def _history(record: Record, name: str) -> list[Message]:
 def _with_template(record: Record, text: str, role: str, before: list[Message]) -> list[Message]:
     """Returns `before` and then what a template gives: a message of this role, or the messages in its bare column."""
     trained = role == "assistant"
-    name = _only_column(text)
+    name = only_column(text)
     if name and (_holds_messages(record, text) or (not trained and column(record, name) == [])):
         return read_messages(record, name, trained, before)
     return [*before, Message(role, fill(text, record), weight=1.0 if trained else None)]
@@ -235,17 +241,8 @@ def _with_template(record: Record, text: str, role: str, before: list[Message]) 
 
 def _holds_messages(record: Record, text: str) -> bool:
     """Returns whether a template is one bare column, and that column holds messages."""
-    name = _only_column(text)
+    name = only_column(text)
     return bool(name and holds_messages(column(record, name)))
-
-
-@lru_cache(maxsize=256)
-def _only_column(text: str) -> str | None:
-    """Returns the column's name if a template is that column and nothing else."""
-    pieces = template.split(text)
-    if len(pieces) == 3 and not pieces[0] + pieces[2]:
-        return pieces[1]
-    return None
 
 
 def _sides(
@@ -284,7 +281,7 @@ def _split_transcripts(prompt: list[Message], sides: list[list[Message]]) -> tup
 
 
 def _judged_answer(record: Record, text: str) -> list[Message]:
-    name = _only_column(text)
+    name = only_column(text)
     value = column(record, name) if name else None
     if name and is_answer(parsed(value)):
         return read_messages(record, name, trained=True, before=[])
@@ -364,8 +361,7 @@ def _label(record: Record, name: str) -> float:
 
 def _margin(record: Record, name: str) -> float:
     text = column_text(record, name)
-    with suppress(ValueError):
-        margin = float(text.strip() or 0)
-        if math.isfinite(margin):
-            return margin
-    raise DataError(record.source, f"{name} is {text[:40]}", "Write a number, such as 0.5.")
+    margin = number_in(text.strip() or "0")
+    if margin is None:
+        raise DataError(record.source, f"{name} is {text[:40]}", "Write a number, such as 0.5.")
+    return margin

@@ -210,7 +210,7 @@ def _items(text: str, record: Record, name: str) -> list[str]:
 
 
 class ValueMapper:
-    """Replaces the values in some columns. A blank value stays blank, unless the mapping has it."""
+    """Replaces the values in some columns, or a list's items. A blank value stays blank, unless the mapping has it."""
 
     def __init__(self, mappings: dict[str, dict[str, str]]) -> None:
         self.mappings = {
@@ -225,15 +225,24 @@ class ValueMapper:
     def __call__(self, record: Record) -> Record:
         for name in self.columns_in(record):
             old = value_of(record, name) or ""
-            new = self.mappings[name].get(comparable(old))
-            if new is None and old.strip():
-                fix = f"Add it to data.map, which has {self._listed[name]}."
-                raise DataError(record.source, f"{name} is {old[:40]}, which is not mapped", fix)
-            record = replace(record, raw=_replaced(record.fields, steps_to(record, name), new or ""))
+            items = parsed(old)
+            new: str | list[str]
+            if isinstance(items, list) and comparable(old) not in self.mappings[name]:
+                new = [self._mapped(record, name, as_text(item, record, name)) for item in items]
+            else:
+                new = self._mapped(record, name, old)
+            record = replace(record, raw=_replaced(record.fields, steps_to(record, name), new))
         return record
 
+    def _mapped(self, record: Record, name: str, old: str) -> str:
+        new = self.mappings[name].get(comparable(old))
+        if new is None and old.strip():
+            fix = f"Add it to data.map, which has {self._listed[name]}."
+            raise DataError(record.source, f"{name} is {old[:40]}, which is not mapped", fix)
+        return new or ""
 
-def _replaced(value: Any, steps: list[str], new: str) -> Any:
+
+def _replaced(value: Any, steps: list[str], new: str | list[str]) -> Any:
     """Returns a copy of `value` that has `new` where the steps lead."""
     if not steps:
         return new

@@ -10,9 +10,6 @@ from peft.tuners import lora
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
-from ftcli.data.packing import Targets
-from ftcli.forward.transfer import on_device
-
 # From products, their targets' ids and any soft-cap, to each log-probability and whether its target is the likeliest.
 CrossEntropyKernel = Callable[[Tensor, Tensor, float | None], tuple[Tensor, Tensor]]
 
@@ -101,9 +98,3 @@ def chunked_head(head: Any, config: Any, hidden: Tensor, copy_weights: bool = Fa
 def stock_head(logits: Tensor) -> Head:
     """Returns a Head for logits that the model has already made, [rows, vocabulary]."""
     return Head([logits], Tensor.clone, logits.shape[-1])
-
-
-def reward_head(head: nn.Linear, hidden: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-    """Returns each target's reward, summed in fp32 whatever the autocast, and a False for each as its extra value."""
-    values = (hidden[on_device(targets.source, hidden.device)].float() * head.weight.float()).sum(-1)
-    return values, torch.zeros_like(values, dtype=torch.bool)
