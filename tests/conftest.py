@@ -40,6 +40,14 @@ JUDGED = [
     {"prompt": row["text"], "chosen": row["category"], "rejected": "billing" + " seven" * (i % 5), "label": i % 3 > 0}
     for i, row in enumerate(ROWS)
 ]
+QUERIES = [
+    {
+        "query": row["text"],
+        "positive": f"Answer {i}: the parcel left" + " on Monday" * (i % 3),
+        "negative": [f"{i} {word}" + " seven" * (i % 5) for word in ("billing", "account")],
+    }
+    for i, row in enumerate(ROWS)
+]
 REWARDS = """
 def even(completion_ids, **_):
     return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]

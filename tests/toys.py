@@ -3,7 +3,13 @@
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from ftcli.data.example import Example, TokenSequence
 
@@ -38,6 +44,19 @@ def toy_tokenizer(kind="bytes", template=CHATML):
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
     )
+
+
+def pair_tokenizer(token_types=True):
+    """An encoder's: it has no chat template, and it marks a pair's second text."""
+    backend = toy_tokenizer().backend_tokenizer
+    backend.post_processor = processors.TemplateProcessing(
+        single="<s> $A <|im_end|>",
+        pair="<s> $A <|im_end|> $B:1 <|im_end|>:1",
+        special_tokens=[("<s>", BOS), ("<|im_end|>", END)],
+    )
+    names = ["input_ids", *["token_type_ids"] * token_types, "attention_mask"]
+    tokens = {"cls_token": "<s>", "sep_token": "<|im_end|>", "pad_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=names, model_max_length=500, **tokens)
 
 
 _SMALL = {
@@ -91,10 +110,22 @@ OTHER_FAMILIES = {
     "mpt": {},
     "falcon": {"head_dim": None, "alibi": True},
 }
+_NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+ENCODERS = {
+    "bert": _NO_DROPOUT,
+    "roberta": _NO_DROPOUT,
+    "modernbert": {"local_attention": 8, "global_attn_every_n_layers": 2, "cls_token_id": BOS, "sep_token_id": END},
+    "distilbert": {"hidden_dim": 48, "dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0},
+    "mpnet": _NO_DROPOUT,
+    "electra": {"embedding_size": 16, **_NO_DROPOUT},
+    "deberta-v2": {"pooler_hidden_size": 32, "relative_attention": True, **_NO_DROPOUT},
+}
 
 
 def tiny_config(family="llama", **changes):
-    settings = _SMALL | (TREE_FAMILIES | OTHER_FAMILIES).get(family, {}) | changes
+    settings = _SMALL | (TREE_FAMILIES | OTHER_FAMILIES | ENCODERS).get(family, {}) | changes
+    if family in ENCODERS:
+        settings |= {"eos_token_id": END, "head_dim": None, "num_key_value_heads": None}
     return AutoConfig.for_model(family, **{name: value for name, value in settings.items() if value is not None})
 
 
@@ -132,6 +163,15 @@ def save_model(model, folder, tokenizer=None):
     model.save_pretrained(folder)
     (tokenizer or toy_tokenizer()).save_pretrained(folder)
     return folder
+
+
+def save_for_head(family, folder, auto_class=AutoModel, template=None, **changes):
+    """Saves an encoder or a decoder with its kind of tokenizer. It has no output layer, unless `auto_class` has."""
+    torch.manual_seed(0)
+    tokenizer = (
+        pair_tokenizer(family in ("bert", "electra")) if family in ENCODERS else toy_tokenizer(template=template)
+    )
+    return save_model(auto_class.from_config(tiny_config(family, **changes)), folder, tokenizer)
 
 
 def example(*rows, skip=1):

@@ -9,6 +9,7 @@ from ftcli.build.teacher_prompts import build_teacher_prompts
 from ftcli.build.tokenizer import base_and_merger, reward_example, reward_merger
 from ftcli.data.cache.splits import Split
 from ftcli.data.encode.chat_turns import ChatRenderer
+from ftcli.data.encode.head_merging import ClassMerger, EmbedMerger, RerankMerger
 from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.rendering import end_of_text
 from ftcli.data.formats.detect import RAW_TEXT
@@ -44,7 +45,9 @@ class RunModels:
 
     @property
     def has_chats(self) -> bool:
-        return bool(self.data_formats - {RAW_TEXT} and self.merger.renderer.stop_ids)
+        """Returns whether some rows are conversations. A head's rows are plain texts."""
+        has_head_rows = isinstance(self.merger, ClassMerger | RerankMerger | EmbedMerger)
+        return bool(self.data_formats - {RAW_TEXT}) and not has_head_rows
 
     @property
     def has_text(self) -> bool:

@@ -11,10 +11,10 @@ import pytest
 import rank_worker
 import torch
 import vision
-from conftest import JUDGED, REWARDS, TIMES, Project
+from conftest import JUDGED, QUERIES, REWARDS, TIMES, Project
 from families import shrunk_model
 from safetensors.torch import load_file
-from toys import EOS, assert_same_tensors, long_rope, multimodal, save_model, tiny_model, toy_tokenizer
+from toys import EOS, assert_same_tensors, long_rope, multimodal, save_for_head, save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForCausalLM
 
 from ftcli.engines.launch import launch
@@ -183,6 +183,18 @@ CASES |= {
     "images-grpo": ("see-qwen3_vl", [*IMAGES, *PROJECTOR, *GRPO, "trainer.beta=0.1"], ["zero3"]),
     "images-lockstep": ("see-llava", [*IMAGES, *LORA, *GRPO, "trainer.batch_size=3"], SHARDED),
 }
+CLASSIFY = ["trainer.type=classify", "data.completion=null", "data.label=category", "trainer.class_weights=balanced"]
+PASSAGES = "data={train: FOLDER/queries.jsonl, eval: {path: FOLDER/queries.jsonl, limit: 1}}"
+EMBED = [PASSAGES, "trainer.type=embed", "trainer.matryoshka=[8]", "trainer.temperature=0.5"]
+LISTWISE = [PASSAGES, "trainer.type=rerank", "trainer.loss=listwise"]
+CASES |= {
+    "classify": ("encoder", SGD + CLASSIFY, ["ddp", "zero2", *SHARDED]),
+    "classify-lora": ("tied", SGD + LORA + CLASSIFY, ["fsdp-team"]),
+    "rerank": ("encoder", [*SGD, *LORA, PASSAGES, "trainer.type=rerank"], ["zero3"]),
+    "listwise": ("untied", SGD + LISTWISE, ["fsdp"]),
+    "embed": ("encoder", SGD + EMBED, ["ddp", *SHARDED]),
+    "embed-lora": ("tied", SGD + LORA + RECOMPUTE + EMBED, ["zero2", "ddp-team"]),
+}
 OPTIMIZERS = {
     "muon": ("untied", MUON, PLAIN),
     "muon_clip": ("deep", MUON_CLIP, list(ENGINES)),
@@ -249,7 +261,7 @@ CHECKED |= {
 # The quick tier has every engine and every trainer once or more.
 QUICK = {("sft-lora-tied", engine) for engine in ("ddp", "zero2", "fsdp", "zero3")}
 QUICK |= {(f"{trainer}-full", QUICK_ENGINES.get(trainer, "ddp")) for trainer in TRAINERS}
-QUICK |= {("out-of-memory", "ddp"), ("images-qwen3_vl", "fsdp"), ("team", "ddp-team")}
+QUICK |= {("out-of-memory", "ddp"), ("images-qwen3_vl", "fsdp"), ("team", "ddp-team"), ("embed", "ddp")}
 
 
 def pairs(cases):
@@ -276,6 +288,8 @@ class Runs:
         self.recipe = self.project.save()
         self.project.write_rows([{"text": "Hi", "category": "zq" * 20}], "unlike.jsonl")  # training only hurts here
         self.project.write_rows(JUDGED, "judged.jsonl")
+        self.project.write_rows(QUERIES, "queries.jsonl")
+        save_for_head("bert", folder / "encoder", **SHALLOW)
         self.project.write_rows([{"text": letter, "category": "one"} for letter in "AB"], "ab.jsonl")
         (folder / "rewards.py").write_text(REWARDS)
         for name, make in MODELS.items():

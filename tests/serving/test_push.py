@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from conftest import ROWS, ftcli
+from conftest import QUERIES, ROWS, ftcli
 from huggingface_hub import constants
 from safetensors.torch import load
 from stand_in import stand_in
@@ -94,6 +94,15 @@ def test_it_is_private_and_has_a_card_with_nothing_of_this_machine(project, hub,
     assert f"| {loss:.4g} (" in card
     for private in (str(project.folder.parent), "hf_ours", *(row["text"] for row in ROWS)):
         assert not any(private.encode() in content for content in hub.files.values())
+
+
+def test_an_embedding_model_is_pushed_with_its_pooling(project, hub):
+    project.write_rows(QUERIES)
+    project.run("train", "base_model=base", "data={train: rows.jsonl}", "trainer.type=embed", "--overwrite")
+    export("run")
+    push("run", "you/tickets")
+    assert json.loads(hub.files["1_Pooling/config.json"])["pooling_mode_lasttoken"]
+    assert yaml.safe_load(hub.files["README.md"].decode().split("---")[1])["library_name"] == "sentence-transformers"
 
 
 def test_a_push_that_was_cut_off_goes_on_and_none_replaces_files_unasked(hub):

@@ -112,6 +112,8 @@ class Tokens:
             tokenizer.special_tokens_map,
             sorted(self.special_ids),
             self.reserved.pattern,
+            tokenizer.truncation_side,
+            tokenizer.model_input_names,  # which say whether a pair has token types
         )
         return hashlib.sha256(f"{settings}{contents}".encode()).hexdigest()
 

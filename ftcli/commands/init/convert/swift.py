@@ -30,10 +30,10 @@ _OTHER_METHODS = {
     "external_plugins": "way to run ms-swift's plugins",
 }
 _TASKS = {
-    "seq_cls": "sequence classification",
-    "embedding": "training of embedding models",
-    "reranker": "training of rerankers",
-    "generative_reranker": "training of rerankers",
+    "seq_cls": shared.NO_HEAD_CONVERSION.format("classify"),
+    "embedding": shared.NO_HEAD_CONVERSION.format("embed"),
+    "reranker": shared.NO_HEAD_CONVERSION.format("rerank"),
+    "generative_reranker": "reranker that answers yes or no; trainer.type rerank trains a head",
 }
 # A pattern here must match no key that changes the rows, the tokens or the loss: such a key would go unnoticed.
 _NOT_NEEDED = {

@@ -20,6 +20,7 @@ _OPTIMIZERS = {
     "sgd": "sgd",
     "muon": "muon",
 }
+NO_HEAD_CONVERSION = "conversion for this method, but `ftcli init DATA --trainer {}` writes a recipe for it"
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant*": "constant", "warmup_stable_decay": "wsd"}
 # A pattern here must match no key that changes the rows, the tokens or the loss: such a key would go unnoticed.
 _NOT_NEEDED = {

@@ -27,7 +27,7 @@ _TRAINERS = {
     "GRPOTrainer": "grpo",
 }
 _OTHER_TRAINERS = {
-    "SentenceTransformerTrainer": "training of embedding models",
+    "SentenceTransformerTrainer": shared.NO_HEAD_CONVERSION.format("embed"),
     "Seq2SeqTrainer": "training of encoder-decoder models",
     "Trainer": "conversion for transformers' own Trainer, whose rows the script tokenises",
 }
@@ -161,7 +161,8 @@ def _model(c: Conversion, trainer_call: Call, trainer: str, given: str | None) -
     loading = c.under(model.name)
     for call in (loading, c.under("get_peft_model")):
         call.refuse_any({"qat_scheme": "quantisation-aware training", "finetune_audio_layers": "training on audio"})
-    loading.refuse_any({"num_labels": "sequence classification", "rope_scaling": "setting that rescales RoPE"})
+    loading.refuse_any({"num_labels": shared.NO_HEAD_CONVERSION.format("classify")})
+    loading.refuse_any({"rope_scaling": "setting that rescales RoPE"})
     _base_model(loading)
     _length_limit(c, trainer)
     if loading.get("full_finetuning"):
