@@ -171,7 +171,11 @@ def save_for_head(family, folder, auto_class=AutoModel, template=None, **changes
     tokenizer = (
         pair_tokenizer(family in ("bert", "electra")) if family in ENCODERS else toy_tokenizer(template=template)
     )
-    return save_model(auto_class.from_config(tiny_config(family, **changes)), folder, tokenizer)
+    model = auto_class.from_config(tiny_config(family, **changes))
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):  # they start at 0, and a key's gets no gradient but rounding
+            torch.nn.init.normal_(parameter, std=0.05)
+    return save_model(model, folder, tokenizer)
 
 
 def example(*rows, skip=1):

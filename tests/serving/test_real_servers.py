@@ -12,7 +12,7 @@ from pathlib import Path
 import layouts
 import openai
 import pytest
-from conftest import Project, ftcli
+from conftest import QUERIES, Project, ftcli
 from toys import save_model, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -315,3 +315,11 @@ def test_what_llama_cpp_lacks_is_said_and_leaves_nothing(project, llama_folder):
     project.run("train", "base_model=opt", "trainer.max_steps=1", "--overwrite")
     assert "no converter for OPTForCausalLM" in ftcli("export", "run", "--format", "gguf", status=2).stderr
     assert not list(project.output.glob("*export*"))
+
+
+def test_a_decoder_that_embeds_gives_the_runs_vectors_in_llama_server(project):
+    project.write_rows(QUERIES)
+    project.run("train", "data={train: rows.jsonl}", "trainer.type=embed", "optimizer.learning_rate=3e-3")
+    result = export("run", format="gguf")
+    assert_proven(result, "llama-server")
+    assert result["proofs"][0]["difference"] < 1e-3

@@ -209,6 +209,13 @@ def test_a_query_with_no_positive_is_left_out_and_named(project, trainer):
     assert "a query with no positive passage" in said and "rows.jsonl:12" in said
 
 
+@pytest.mark.parametrize("trainer", ["classify", "rerank"])
+def test_gguf_is_refused_where_llama_cpp_would_compute_something_else(project, trainer):
+    prepare(project, trainer)
+    project.run("train", "trainer.epochs=1")
+    assert "llama.cpp does not" in ftcli("export", "run", "--format", "gguf", status=2).stderr
+
+
 def test_an_encoder_is_refused_wherever_text_is_to_be_written(project):
     prepare(project, "classify")
     assert (

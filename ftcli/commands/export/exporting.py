@@ -151,6 +151,7 @@ class _Export:
         tools.require_architecture(model.base.config.architectures or (), self.work)
         source = self.work / "model"
         saved = self._save_head(source, prover)
+        heads.write_tokenizer_for_converter(model, source)
         file = writer.convert(source, saved)
         longest = str(min(model.merger.cap or context_of(model), context_of(model)))
 

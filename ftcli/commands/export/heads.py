@@ -4,6 +4,7 @@ That is a classifier, a reranker, an embedding model, or a reward model on an en
 """
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -109,8 +110,8 @@ class HeadProver:
         served = torch.tensor(outputs)
         error = float((served - tuned).norm() / tuned.norm().clamp(min=len(tuned) ** 0.5))
         if not error <= (_QUANTISED_ERROR if is_quantised else _SERVER_ERROR):
-            fix = "Choose a finer --quantize, or serve --format transformers." if is_quantised else SKIP_CHECK
-            raise RunError(f"In {SERVER}, the outputs are {error:.0%} from the run's.\n  {fix}")
+            fix = "Choose a finer --quantize, or serve" if is_quantised else "Serve"
+            raise RunError(f"In {SERVER}, the outputs are {error:.0%} from the run's.\n  {fix} --format transformers.")
         difference = float((served - tuned).abs().max())
         proof: Proof = {"program": SERVER, "chats": len(tuned), "same_tokens": same_tokens, "difference": difference}
         if before is not None:
@@ -129,6 +130,13 @@ def server_flags(model: Model) -> list[str]:
     assert isinstance(head, Classifier)
     if not head.ranks_passages:
         raise InputError(f"--format gguf: llama.cpp does not serve {model.stored.kind}.\n  {fix}")
+    config = model.base.config
+    # Of BERT, llama.cpp leaves out the pooler and the token types. Of ModernBERT, it always takes the mean.
+    is_pooled_alike = config.model_type == "modernbert" and config.classifier_pooling == "mean"
+    if config.model_type not in ("roberta", "xlm-roberta") and not is_pooled_alike:
+        raise InputError(
+            f"--format gguf: llama.cpp does not compute this {config.model_type} reranker's head.\n  {fix}"
+        )
     return ["--reranking"]
 
 
@@ -144,6 +152,19 @@ def token_settings(model: Model) -> Metadata:
         "tokenizer.ggml.eos_token_id": ids[-1] if ids[-1] in tokenizer.all_special_ids else tokenizer.eos_token_id,
     }
     return Metadata({key: value for key, value in values.items() if value is not None}, [])
+
+
+def write_tokenizer_for_converter(model: Model, folder: Path) -> None:
+    """Takes the end token out of a decoder's tokenizer in `folder`. `token_settings` has llama.cpp put it back.
+
+    llama.cpp's converter knows a tokenizer by the tokens of a sample text, which must be those of the language model.
+    """
+    if is_bidirectional(model.base.config):
+        return
+    tokenizer = deepcopy(model.base.tokenizer)
+    tokenizer.add_bos_token = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    tokenizer.add_eos_token = False
+    tokenizer.save_pretrained(folder)
 
 
 def client_needs(model: Model) -> list[str]:
