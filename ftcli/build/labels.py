@@ -1,7 +1,8 @@
 """Finds a classifier's problem, labels and class weights from its rows, and checks that the rows suit a head."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -14,6 +15,8 @@ from ftcli.recipe.conflicts import CLASS_KEYS
 from ftcli.recipe.trainers import CLASS_METRICS, Classify, Problem
 from ftcli.trainers.classify import ClassLoss
 
+_SEPARATOR = re.compile(r"\s*[,;|]\s*")
+_NUMBERS_WITH_COMMA = re.compile(r"-?\d+(, ?[\d.]+)+")
 _LARGE_TARGET = 20  # a new head starts near 0, and takes long to get further
 
 
@@ -72,17 +75,37 @@ def class_loss(base: ModelInfo, options: Classify) -> ClassLoss:
 def _problem(seen: LabelCounts, options: Classify) -> Problem:
     if options.problem == Problem.MULTI_LABEL and not seen.has_lists:
         for label in seen.counts:
-            if {",", ";", "|"} & set(label):
+            if _SEPARATOR.search(label):
                 cause = f"trainer.problem: multi_label would take {seen.listed([label])} for one label."
                 raise InputError(f"{cause}\n  Set data.label_separator, or write each row's labels as a list.")
     if options.problem != Problem.AUTO:
         return options.problem
     if seen.has_lists:
         return Problem.MULTI_LABEL
+    if not options.labels:
+        _require_single_labels(seen)
     numbers = list(map(number_in, seen.counts))
     has_fractions = any(number is not None and not number.is_integer() for number in numbers)
     are_mostly_numbers = numbers.count(None) < len(numbers) / 2  # so that a stray word is a bad row, and no class
     return Problem.REGRESSION if has_fractions and are_mostly_numbers and not options.labels else Problem.SINGLE_LABEL
+
+
+def _require_single_labels(seen: LabelCounts) -> None:
+    """Raises for a label that looks like a number with a decimal comma, or like several labels."""
+    as_classes = "or for classes, set trainer.problem to single_label"
+    for label in seen.counts:
+        if _NUMBERS_WITH_COMMA.fullmatch(label):
+            cause = f"trainer.problem: the label {seen.listed([label])} may be a number, or several labels."
+            raise InputError(f"{cause}\n  Write numbers as 1234.5, or set data.label_separator; {as_classes}.")
+        if _joins(label, seen.counts):
+            cause = f"trainer.problem: {seen.listed([label])} may be one label, or several."
+            raise InputError(f"{cause}\n  Set data.label_separator; {as_classes}.")
+
+
+def _joins(label: str, known: Collection[str]) -> bool:
+    """Returns whether a label has a separator, and one of its parts is a known label."""
+    parts = _SEPARATOR.split(label)
+    return len(parts) > 1 and any(part in known for part in parts)
 
 
 def _sorted_labels(seen: LabelCounts, problem: Problem) -> list[str]:
@@ -91,6 +114,12 @@ def _sorted_labels(seen: LabelCounts, problem: Problem) -> list[str]:
     if len(labels) < 2:
         cause = f"The training rows have {f'only the label {labels[0]}' if labels else 'no labels'}."
         raise InputError(f"{cause}\n  Check data.label. For a stream, list all the labels in trainer.labels.")
+    spellings: dict[str, str] = {}
+    for label in labels:
+        first = spellings.setdefault(label.casefold(), label)
+        if first != label:
+            cause = f"The labels {seen.listed([first, label])} differ only in case."
+            raise InputError(f"{cause}\n  Spell them alike, as data.map can; or list every class in trainer.labels.")
     if problem == Problem.SINGLE_LABEL and len(labels) > max(20, seen.rows / 2):
         cause = f"{seen.rows:,} training rows have {len(labels):,} different labels, so most labels have one row."
         raise InputError(f"{cause}\n  Check data.label. For a quantity, set trainer.problem to regression.")
@@ -123,6 +152,8 @@ def label_warnings(base: ModelInfo, options: Classify, train: Split, evaluation:
     """Yields what the user should know of the labels before training on them."""
     loss = class_loss(base, options)
     seen = LabelCounts.of(train)
+    if evaluation is not None:
+        require_texts_as_trained(train.data_formats, evaluation)
     if base.replaces_head:
         yield "base_model is a classifier of other labels, so its output layer starts anew"
     if loss.problem == Problem.REGRESSION:
@@ -140,10 +171,23 @@ def label_warnings(base: ModelInfo, options: Classify, train: Split, evaluation:
         yield f"No training row has these labels, so the model learns never to give them: {listing(unused)}"
 
 
+def require_texts_as_trained(trained_formats: Collection[str], evaluation: Split) -> None:
+    """Raises if the evaluation rows have pairs where training had single texts, or the other way round."""
+    others = set(evaluation.data_formats) - set(trained_formats)
+    if trained_formats and others:
+        trained = listing(sorted(trained_formats))
+        cause = f"The evaluation rows are {listing(sorted(others))}, and the training rows are {trained}."
+        raise InputError(f"{cause}\n  Give rows of the same kind. data.second_text names a pair's second text.")
+
+
 def unknown_label_warnings(loss: ClassLoss, evaluation: Split) -> Iterator[str]:
     """Yields a warning if evaluation rows have labels that the head lacks. It raises if they have no others."""
     seen = LabelCounts.of(evaluation)
     unknown = loss.unknown(list(seen.counts))
+    joined = [label for label in unknown if _joins(label, loss.labels)]
+    if joined and loss.problem == Problem.MULTI_LABEL:
+        cause = f"The evaluation rows have {seen.listed(joined[:1])}, which would be taken for one label."
+        raise InputError(f"{cause}\n  Give the rows a label_separator, as in {{path: ..., label_separator: ','}}.")
     if unknown and len(unknown) == len(seen.counts):
         cause = (
             f"The evaluation rows have {seen.listed(unknown)}, and the model's labels are {listing(list(loss.labels))}."

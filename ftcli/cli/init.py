@@ -40,6 +40,8 @@ def init(
     query: Annotated[str | None, _column("For rerank and embed: the query.")] = None,
     positive: Annotated[str | None, _column("The passage or passages that answer it.")] = None,
     negative: Annotated[str | None, _column("The passage or passages that do not.")] = None,
+    passages: Annotated[str | None, _column("In their place: passages whose relevance is in --label.")] = None,
+    second_text: Annotated[str | None, _column("For classify: the second text of a pair.")] = None,
     messages: Annotated[str | None, _column("A list of messages.")] = None,
     images: Annotated[str | None, _column("A row's image or images.")] = None,
     text: Annotated[str | None, _column("Raw text.")] = None,
@@ -51,6 +53,7 @@ def init(
     given = {"system": system, "prompt": prompt, "completion": completion, "chosen": chosen, "rejected": rejected}
     given |= {"label": label, "messages": messages, "images": images, "text": text}
     given |= {"query": query, "positive": positive, "negative": negative}
+    given |= {"passages": passages, "second_text": second_text}
     with guarded(as_json, debug):
         path = api.init(
             data,

@@ -35,7 +35,7 @@ from ftcli.recipe.data import Columns, Data, Source, Task
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.recipe.schema import Ddp, Device, Recipe
-from ftcli.recipe.trainers import Gkd, Precision
+from ftcli.recipe.trainers import Classify, Gkd, Precision, Problem
 from ftcli.runs.checkpoints import CheckpointReader
 from ftcli.runs.provenance import fingerprints, local_model_files
 from ftcli.runs.state import DataFacts, Identity
@@ -102,7 +102,15 @@ class ModelSource:
     @property
     def kind(self) -> str:
         """Returns what kind of model it is, in words for a message."""
-        return _KINDS.get(self.recipe.trainer.task, "a language model")
+        trainer = self.recipe.trainer
+        if isinstance(trainer, Classify) and trainer.problem == Problem.REGRESSION:
+            return "a regression model"
+        return _KINDS.get(trainer.task, "a language model")
+
+    @property
+    def trained_formats(self) -> set[str]:
+        """Returns the data formats of the training rows, or nothing for a model that has no run."""
+        return {name for facts in self.state.train_facts.get("sources", ()) for name in facts["shapes"]}
 
     @property
     def has_chats(self) -> bool:

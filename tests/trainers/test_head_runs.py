@@ -86,6 +86,8 @@ def test_several_labels_are_scored_as_scikit_learn_does(project):
     right = [[word in labels for word in words] for labels in LABELS]
     expected = {f"{mean}_f1": sklearn.f1_score(right, given, average=mean) for mean in ("micro", "macro")}
     assert values == pytest.approx(values | expected | {"accuracy": sklearn.accuracy_score(right, given)})
+    project.write_rows(with_labels("one", "one, two"), "joined.jsonl")
+    assert "label_separator" in ftcli("evaluate", folder, "--data", "joined.jsonl", status=2).stderr
 
 
 def test_a_number_is_scored_by_error_and_correlation(project):
@@ -154,6 +156,15 @@ def test_stop_and_resume_is_exact(project, stop, trainer, family, extra):  # noq
     assert result(project) == unbroken(project, *extra)
 
 
+def test_a_checkpoint_answers_as_the_model_of_that_step_does(project, stop):  # noqa: F811
+    prepare(project, "classify", "llama")
+    project.recipe["optimizer"] |= {"schedule": "constant", "warmup": 0}
+    stop(2)
+    project.run("train", "trainer.max_steps=2", "output_dir=short")
+    ours, expected = (generate(model, "Hi")[0] for model in ("run/checkpoints/step-2", "short"))
+    assert ours["generated_probabilities"] == pytest.approx(expected["generated_probabilities"], abs=1e-5)
+
+
 @pytest.mark.slow
 def test_a_sweep_ranks_classifiers_by_accuracy(project):
     rows = [{"text": f"{word} {number}", "label": word} for number in range(20) for word in ("billing", "account")]
@@ -193,6 +204,14 @@ def test_init_writes_a_recipe_that_suits_the_rows_and_the_model(project, rows, f
     assert json.loads(ftcli("preprocess", "first.yaml", "--json").stdout)["eval"]["used"] > 0
 
 
+def test_init_chooses_the_listwise_loss_for_grades(project):
+    prepare(project, "rerank", rows=[{"q": text, "found": ["one", "two"], "grade": [3, 0]} for text in TEXTS])
+    columns = ["--query", "q", "--passages", "found", "--label", "grade"]
+    ftcli("init", "rows.jsonl", "--trainer", "rerank", "--base-model", "./base", *columns, "-o", "first.yaml")
+    assert yaml.safe_load(Path("first.yaml").read_text())["trainer"]["loss"] == "listwise"
+    ftcli("preprocess", "first.yaml")
+
+
 def test_labels_that_cannot_be_learnt_are_named_with_their_place(project):
     prepare(project, "classify", rows=[*ROWS, {"text": "Hi", "category": "rare"}])
     project.write_rows([ROWS[0], {"text": "Hello", "category": "unseen"}], "test.jsonl")
@@ -200,6 +219,37 @@ def test_labels_that_cannot_be_learnt_are_named_with_their_place(project):
     assert "too few to learn from: rare (rows.jsonl:12)" in said
     assert "count as missed: unseen (test.jsonl:2)" in said
     assert project.metrics("eval")[-1]["accuracy"] <= 0.5
+
+
+def with_labels(*labels):
+    return [{"text": text, "label": labels[index % len(labels)]} for index, text in enumerate(TEXTS)]
+
+
+@pytest.mark.parametrize(
+    ("labels", "said"),
+    [
+        (("0,5", "1,5"), "may be a number, or several labels"),
+        (("card", "card, rate", "rate"), "may be one label, or several"),
+        (("card", "rate", "CARD"), "differ only in case"),
+    ],
+)
+def test_labels_that_can_be_read_in_two_ways_are_not_made_into_classes(project, labels, said):
+    prepare(project, "classify", rows=with_labels(*labels))
+    assert said in project.run("preprocess", status=2).stderr
+
+
+def test_a_whole_number_is_one_class_however_it_is_written(project):
+    prepare(project, "classify", rows=with_labels("5", "10.0", "5.0", "10"))
+    assert project.report()["classes"]["labels"] == ["5", "10"]
+
+
+def test_a_classifier_of_single_texts_is_given_no_pairs(project):
+    prepare(project, "classify")
+    project.write_rows([{"premise": "Hi", "hypothesis": "Hello", "label": "one"}], "pairs.jsonl")
+    assert "pairs of texts" in project.run("preprocess", "data.eval=pairs.jsonl", status=2).stderr
+    project.run("train", "trainer.epochs=1")
+    assert "pairs of texts" in ftcli("evaluate", "run", "--data", "pairs.jsonl", status=2).stderr
+    assert "single texts" in ftcli("generate", "run", "Hi", "--answer", "Hello", status=2).stderr
 
 
 @pytest.mark.parametrize("trainer", ["rerank", "embed"])

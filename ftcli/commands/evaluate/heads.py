@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from ftcli.build.heads import build_assess
-from ftcli.build.labels import class_loss, unknown_label_warnings
+from ftcli.build.labels import class_loss, require_texts_as_trained, unknown_label_warnings
 from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.evaluate.evaluation import BASE, Answered, by_model, column_names, fingerprint, of_rows
 from ftcli.commands.evaluate.measuring import comparable
@@ -43,6 +43,7 @@ def evaluate_heads(
     for eval_set in sets:
         trainer = eval_set.recipe.trainer
         if isinstance(trainer, Classify):
+            require_texts_as_trained(eval_set.model.stored.trained_formats, eval_set.rows)
             for warning in unknown_label_warnings(class_loss(eval_set.models.base, trainer), eval_set.rows):
                 observer.warn(warning)
 
@@ -54,7 +55,7 @@ def evaluate_heads(
     if isinstance(source, SavedRun) and not others:
         base = open_model(source, tuned=False)
         if base.base.lacks_head:
-            observer.note("The base model's head is untrained, so its scores are those of chance")
+            observer.note("The base model's head is untrained, so its answers are arbitrary")
         before = assess(first, base, "the base model", options.corpus, observer)
         sides.append(Answered(BASE, before.scores, before.answers))
 

@@ -50,7 +50,7 @@ class Predictor:
 
     def __init__(self, source: ModelSource, tuned: bool, observer: Observer) -> None:
         self.model = open_model(source, tuned)
-        if self.model.base.lacks_head:
+        if self.model.base.lacks_head and not (tuned and source.checkpoint):
             raise InputError(f"The base model of {source.name} has no trained head.\n  Use the trained run.")
         assert isinstance(self.model.merger, TextMerger)
         self.merger = self.model.merger
@@ -63,7 +63,9 @@ class Predictor:
         """Returns the outputs for each typed text or query. `answer` is a second text, or a passage."""
         rows = [self._typed_row(prompt, values, answer) for prompt in prompts]
         for lack in filter(None, map(self._lack, rows)):
-            fix = "Give a query, and a passage with --answer." if self.task == Task.RANKED else "Give some text."
+            fix = "Give a text, and with --answer a second text only if the model takes pairs."
+            if self.task == Task.RANKED:
+                fix = "Give a query, and a passage with --answer."
             raise InputError(f"The prompt cannot be used: {lack}.\n  {fix}")
         return self._answers(rows)
 
@@ -150,9 +152,11 @@ class Predictor:
         """Returns why a row cannot be given to the model, or nothing if it can."""
         is_blank = any(message.blank for message in row.prompt.messages)
         if isinstance(row, LabelledText):
-            formats = {name for facts in self.source.state.train_facts.get("sources", ()) for name in facts["shapes"]}
+            formats = self.source.trained_formats
             if formats == {TEXT_PAIRS} and len(row.texts) == 1:
-                return "the run classifies pairs, and there is no second text, such as --answer gives"
+                return "the run classifies pairs, and there is no second text"
+            if formats and TEXT_PAIRS not in formats and len(row.texts) == 2:
+                return "the run classifies single texts, and there is a second text"
             return "it is blank" if is_blank else ""
         if self.task == Task.RANKED and (is_blank or not row.passages):
             return "it lacks a query or a passage"

@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from ftcli.commands.init.from_run import EarlierRun, open_earlier
-from ftcli.commands.init.heads import HEAD_RATE, SMALL_MODELS, head_settings, head_trainer, hints, is_encoder
+from ftcli.commands.init.heads import (
+    HEAD_RATE,
+    SMALL_MODELS,
+    has_grades,
+    head_settings,
+    head_trainer,
+    hints,
+    is_encoder,
+)
 from ftcli.commands.init.models import open_config, require_trainable
 from ftcli.commands.init.survey import (
     TASKS,
@@ -116,6 +124,8 @@ def _lines(
         yield _commented("  max_image_pixels: 262144", "512 x 512; raise it for small print")
     yield "trainer:"
     yield f"  type: {trainer}"
+    if trainer == "rerank" and has_grades(survey, columns):
+        yield _commented("  loss: listwise", "some grades of relevance are above 1")
     if flags.teacher:
         yield f"  teacher: {_place(flags.teacher, path)}"
         if not survey.data_format(columns, Task.ANSWERS):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ftcli.commands.init.survey import Survey, parser_for
-from ftcli.data.formats.conversation import Conversation, LabelledText, Row
+from ftcli.data.formats.conversation import Conversation, LabelledText, Query, Row
 from ftcli.data.formats.detect import NEGATIVES, POSITIVES
 from ftcli.data.labels import number_in
 from ftcli.data.records import DataError, loose
@@ -64,6 +64,12 @@ def _answers_are_labels(survey: Survey, columns: dict[str, str]) -> bool:
     is_plain = all(len(row.messages) == 2 and not row.images and not row.messages[-1].calls for row in rows)
     are_short = all(len(answer) <= _LONGEST_LABEL for answer in answers)
     return is_plain and are_short and 1 < len(answers) <= len(rows) / _ROWS_OF_A_LABEL
+
+
+def has_grades(survey: Survey, columns: dict[str, str]) -> bool:
+    """Returns whether some passage has a relevance above 1, which only the listwise loss takes."""
+    rows = _rows(survey, columns, Task.RANKED)
+    return any(isinstance(row, Query) and max(row.relevance, default=0) > 1 for row in rows)
 
 
 def hints(survey: Survey, trainer: str, columns: dict[str, str]) -> Iterator[str]:

@@ -139,7 +139,7 @@ def as_key(name: str, value: str, survey: Survey) -> str:
         return value
     if not matches:
         fix = did_you_mean(value, survey.samples) or f"It has {listing(list(survey.samples), 20)}."
-        raise InputError(f"--{name}: {survey.source.name} has no column {value}.\n  {fix}")
+        raise InputError(f"--{name.replace('_', '-')}: {survey.source.name} has no column {value}.\n  {fix}")
     column = value if value in matches else matches[0]
     if name in _NAMES_A_COLUMN:
         return column
@@ -207,6 +207,8 @@ def _unknown_columns(survey: Survey, missing: list[str], task: Task) -> InputErr
     flags = " ".join(f"--{key} COLUMN" for key in missing)
     if task == Task.ANSWERS:
         flags += ", or --text COLUMN for raw text"
+    if task == Task.CLASSES:
+        flags += ", and for pairs --second-text COLUMN"
     if survey.chat_columns:
         flags = f"--messages {shlex.quote(survey.chat_columns[0])}, which holds a conversation; or {flags}"
     cause = f"{survey.source.name}: cannot tell what its columns are for ({listing(list(survey.samples), 20)})."

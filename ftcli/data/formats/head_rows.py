@@ -1,6 +1,7 @@
 """Parses a record for a head: as a text with its labels, or as a query with its passages."""
 
 import ast
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,8 @@ from ftcli.data.formats.detect import DataFormat
 from ftcli.data.formats.messages import holds_messages
 from ftcli.data.labels import LONGEST_LABEL, number_in
 from ftcli.data.records import DataError, Record
+
+_WHOLE_NUMBER = re.compile(r"\A(-?\d+)\.0\Z")  # a table with a blank cell writes the class 5 as 5.0
 
 
 def labelled_text(record: Record, data_format: DataFormat) -> LabelledText:
@@ -21,7 +24,8 @@ def labelled_text(record: Record, data_format: DataFormat) -> LabelledText:
     value = _with_list_parsed(column(record, name))
     if data_format.label_separator and not isinstance(value, list):
         value = as_text(value, record, name).split(data_format.label_separator)
-    labels = tuple(filter(None, (as_text(item, record, name).strip() for item in as_list(value))))
+    written = (as_text(item, record, name).strip() for item in as_list(value))
+    labels = tuple(_WHOLE_NUMBER.sub(r"\1", label) for label in written if label)
     if len(set(labels)) < len(labels):
         fix = "List each of the row's labels once, by its name. A 0 or 1 for every label is not read."
         raise DataError(record.source, f"{name} lists a label twice", fix)
