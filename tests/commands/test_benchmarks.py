@@ -389,8 +389,8 @@ def test_bad_input_is_refused_before_any_weights_are_loaded(llama, tasks, tmp_pa
     tuned = models[0][1]
     plain = replace(tuned, merger=open_model(replace(tuned.stored, recipe=_without_template(tuned.recipe))).merger)
     refused("plain has no chat template", "cloze", models=[("plain", plain)], chat_template=True)
-    monkeypatch.setattr(type(tuned.stored), "scores", True)
-    refused("tuned is a reward model", "cloze")
+    of_reward = replace(tuned.stored, recipe=tuned.recipe.model_copy(update={"trainer": Reward(type="reward")}))
+    refused("tuned is a reward model", "cloze", models=[("tuned", replace(tuned, stored=of_reward))])
     monkeypatch.setattr(running, "find_spec", lambda _: None)
     refused(r"pip install '.\[benchmarks\]'", "cloze")
 
