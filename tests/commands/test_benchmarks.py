@@ -22,6 +22,7 @@ from ftcli.commands.model_source import Model, open_model
 from ftcli.commands.saved_run import open_saved_run
 from ftcli.generation.sampler import TokenSampler
 from ftcli.generation.types import SamplingParams
+from ftcli.recipe.trainers import Reward
 
 pytestmark = pytest.mark.slow
 

@@ -209,7 +209,7 @@ def test_given_data_and_devices_stand_for_what_cannot_be_read():
         (SFT + "weighted.jsonl", "leave out the messages' weight"),
         (SFT + "some.jsonl --system Hello", "default system message for only some rows"),
         (SFT + "ten.jsonl --loss_scale default+hermes", "as hermes does"),
-        (SFT + "ten.jsonl --task_type embedding", "embedding models"),
+        (SFT + "ten.jsonl --task_type embedding", "--trainer embed"),
         (RLHF + "ten.jsonl --rlhf_type gkd --teacher_model_server http://localhost:1", "teacher under `swift deploy`"),
         (GRPO + "cosine", "reward like cosine"),
     ],
