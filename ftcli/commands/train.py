@@ -145,7 +145,7 @@ def data_facts(recipe: Recipe, models: RunModels, data: DataSummary, warnings: l
     return {
         "data": splits_facts(data.preview, data.eval, recipe.trainer.task),
         "warnings": warnings,
-        "labels": models.classes.labels or [] if models.classes else labels_of(data.splits),
+        "labels": (models.classes.labels or []) if models.classes else labels_of(data.splits),
         "stop_ids": models.stop_ids,
         "has_chats": models.has_chats,
         "systems": data.preview.systems[:2],

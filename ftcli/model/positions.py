@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import nn
 
-_NUMBERED_AFTER_PADDING = re.compile(
-    "roberta|camembert|data2vec|xmod|mpnet"
-)  # their first position is the padding id + 1
+# The first position of these families is the padding id + 1.
+_NUMBERED_AFTER_PADDING = re.compile("roberta|camembert|data2vec|xmod|mpnet")
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.commands.generate.opening import Asking
-from ftcli.commands.generate.prompts import TYPED, as_lines, first_that_fits, typed_fields
+from ftcli.commands.generate.prompts import TYPED, TYPED_ANSWER, as_lines, first_that_fits, typed_fields
 from ftcli.commands.generate.tables import claimed_output, flat, flat_names, write_rows
 from ftcli.commands.model_source import ModelSource, open_model
 from ftcli.data.encode.head_merging import EmbedMerger, Encoded, TextMerger
@@ -33,7 +33,6 @@ from ftcli.results import Answer
 
 _TEMPLATES = ("prompt", "second_text", "query", "positive", "negative", "passages")
 _OF_PASSAGES = ("positive", "negative", "passages")
-_TYPED_ANSWER = "typed answer"  # a column
 
 
 def require_nothing_drawn(source: ModelSource, asking: Asking, others: Mapping[str, object]) -> None:
@@ -102,9 +101,10 @@ class Predictor:
             fields = typed_fields(trained_on, templates, prompt, values)
         if answer is not None:
             names = template.columns(second_template)
-            has_place = second_template and len(names) == 1
-            templates[second] = str(second_template).replace(names[0], _TYPED_ANSWER) if has_place else "{typed answer}"
-            fields[_TYPED_ANSWER] = answer
+            templates[second] = f"{{{TYPED_ANSWER}}}"
+            if second_template and len(names) == 1:  # the answer takes that column's place among the template's words
+                templates[second] = second_template.replace(names[0], TYPED_ANSWER)
+            fields[TYPED_ANSWER] = answer
         row = self._parser(templates).parse(Record(TYPED, 1, fields))
         assert isinstance(row, HeadRow)
         return row

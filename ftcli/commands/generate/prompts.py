@@ -29,7 +29,7 @@ from ftcli.recipe.shaping import holds_tools
 from ftcli.rewards.toolbox import Description
 
 TYPED = "the prompt"  # the source that messages name for it
-_ANSWER = "typed answer"  # a column
+TYPED_ANSWER = "typed answer"  # a column
 _IMAGES = "--image"  # a column
 
 
@@ -114,8 +114,8 @@ class PromptEncoder:
             templates["prompt"] = str(templates["prompt"]).replace(MARKER, "")
         task = self.task
         if answer is not None:
-            templates["completion"] = f"{{{_ANSWER}}}"
-            fields[_ANSWER] = answer
+            templates["completion"] = f"{{{TYPED_ANSWER}}}"
+            fields[TYPED_ANSWER] = answer
             task = Task.ANSWERS
         return RecordParser(Columns.model_validate(templates), task).parse(Record(TYPED, 1, fields))
 

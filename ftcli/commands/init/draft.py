@@ -13,8 +13,8 @@ from ftcli.commands.init.from_run import EarlierRun, open_earlier
 from ftcli.commands.init.heads import (
     HEAD_RATE,
     SMALL_MODELS,
+    classify_settings,
     has_grades,
-    head_settings,
     head_trainer,
     hints,
     is_encoder,
@@ -134,10 +134,12 @@ def _lines(
         rewards = flags.rewards or [_reward(survey, columns)]
         written = [_place(reward, path) if ".py" in reward else reward for reward in rewards]
         yield f"  rewards: [{', '.join(written)}]"
-    epochs, batch_size, learning_rate = (3 if survey.count < 1000 else 1), 16, None
-    if trainer in SMALL_MODELS and not earlier:
+    epochs = 3 if survey.count < 1000 else 1
+    batch_size = 32 if trainer == "embed" and not earlier else 16
+    learning_rate = None
+    if trainer == "classify" and not earlier:
         config = open_config(flags.base_model or SMALL_MODELS[trainer])
-        epochs, batch_size, learning_rate = head_settings(trainer, survey.count, config)
+        epochs, batch_size, learning_rate = classify_settings(survey.count, config)
     yield _commented(f"  epochs: {epochs}", "passes over the data")
     yield _commented(f"  batch_size: {batch_size}", "rows in a step; it does not set memory use")
     if learning_rate:

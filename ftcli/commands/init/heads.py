@@ -88,10 +88,8 @@ def hints(survey: Survey, trainer: str, columns: dict[str, str]) -> Iterator[str
         yield f"{cause} Name them in data.map, as in {example}; or for a quantity, set trainer.problem to regression"
 
 
-def head_settings(trainer: str, rows: int, config: Any) -> tuple[int, int, float | None]:
-    """Returns the epochs and the batch size for a head, and any learning rate that is not the default."""
-    if trainer != "classify":
-        return (3 if rows < 1000 else 1), (32 if trainer == "embed" else 16), None
+def classify_settings(rows: int, config: Any) -> tuple[int, int, float | None]:
+    """Returns the epochs and the batch size for classify, and any learning rate that is not the default."""
     if not is_encoder(config):
         return (5 if rows < 1000 else 2), 16, None
     rate, width = _RATE_AT_WIDTH
