@@ -35,10 +35,10 @@ _OF_VISION = {
 def build_policy(recipe: Recipe, models: RunModels, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
     """Loads the model that is to train, and returns it with peft's wrapper if it has an adapter.
 
-    Weights that train are fp32. A frozen base is in the type that it computes in.
+    Weights that train are fp32, unless the optimizer is compact. The others are in the type that it computes in.
     """
     base = models.base
-    dtype = DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32
+    dtype = torch.float32 if recipe.has_fp32_weights else DTYPES[recipe.trainer.precision]
     model = load_for(recipe.engine, base, dtype, recipe.adapter, ranks)
     markers = models.merger.renderer.marker_ids if models.has_chats else models.stop_ids
     adapter, rows = make_trainable(model, recipe, base, models.stop_ids, markers, ranks)
@@ -86,7 +86,7 @@ def build_frozen(
     """
     engine = recipe.engine
     dtype = DTYPES[recipe.trainer.precision]
-    stored = torch.float32 if like_policy and not recipe.adapter else dtype  # a reference rounds as the policy does
+    stored = torch.float32 if like_policy and recipe.has_fp32_weights else dtype  # so it rounds as the policy does
     sharded = isinstance(engine, Fsdp) or (isinstance(engine, DeepSpeed) and engine.zero_stage == 3)
     sharded = sharded and not base.spec.quantization
     fsdp = engine if isinstance(engine, Fsdp) else Fsdp(type="fsdp")

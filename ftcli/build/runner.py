@@ -20,6 +20,7 @@ from ftcli.build.race import choose_fastest
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.packing import Packer
 from ftcli.engines.base import Engine, Setup
+from ftcli.engines.compact import CompactEngine
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.deepspeed import DeepSpeedEngine
 from ftcli.engines.ranks import Ranks
@@ -119,6 +120,7 @@ def _why_not_replay(recipe: Recipe, ranks: Ranks) -> str | None:
         "the ranks could not sum the gradient during a backward pass": ranks.size > 1 and not recipe.adapter,
         "sampling needs the memory that they would hold": bool(recipe.trainer.samples_per_prompt),
         "the optimizer needs that memory": not recipe.adapter and recipe.optimizer.type in ("adafactor", "muon"),
+        "compact gradients are summed outside of autograd": recipe.optimizer.compact is True,
         "a pass that is tiled or offloaded is too long to gain": recipe.trainer.tiles,
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
@@ -143,6 +145,8 @@ def build_engine(
     optimizer = partial(build_optimizer, recipe.optimizer, lora_plus=recipe.adapter.lora_plus if recipe.adapter else 1)
     setup = Setup(scorer, ranks, optimizer, recipe.optimizer.max_grad_norm)
     match recipe.engine:
+        case Ddp() if recipe.optimizer.compact is True:
+            return CompactEngine(setup, recipe.trainer.seed)
         case Ddp():
             return DdpEngine(setup)
         case Fsdp():

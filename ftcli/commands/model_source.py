@@ -259,10 +259,13 @@ class Model:
         stored = CheckpointReader(checkpoint)
         with torch.no_grad():
             for name, parameter in model.named_parameters():
-                if parameter.requires_grad and is_mapped:
-                    parameter.data = stored.read(f"weight/{name}").view_as(parameter)
-                elif parameter.requires_grad:
-                    parameter.copy_(stored.read(f"weight/{name}").view_as(parameter))
+                if not parameter.requires_grad:
+                    continue
+                weight = stored.read(f"weight/{name}").view_as(parameter)
+                if is_mapped:
+                    parameter.data = weight.to(torch.promote_types(weight.dtype, parameter.dtype))
+                else:
+                    parameter.copy_(weight)
         return adapter
 
     def load(self, observer: Observer, teacher: ModelRunner | None = None) -> ModelRunner:

@@ -23,6 +23,8 @@ from ftcli.memory.plan import Plan, plan_memory
 from ftcli.metrics.labels import labels_of
 from ftcli.model.precision import has_bf16, tf32
 from ftcli.observer import Observer
+from ftcli.recipe.compatibility import incompatibilities
+from ftcli.recipe.machine import check_machine
 from ftcli.recipe.requirements import group_conflicts
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.folder import RunFolder, open_run
@@ -59,7 +61,7 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
         pinned = ranks.from_first(lambda: with_pinned_defaults(recipe, folder, request))
         models, data = prepare(pinned, observer)
         require_keys_in_effect(pinned, models, data)
-        completed = with_defaults(pinned, models, data, ranks)
+        completed = _with_optimizer_chosen(with_defaults(pinned, models, data, ranks), models, data, ranks)
         identity = build_identity(completed, data, ranks)
         start = ranks.from_first(lambda: choose_start(identity, folder, request, observer))
         if start.finished:
@@ -153,13 +155,28 @@ def data_facts(recipe: Recipe, models: RunModels, data: DataSummary, warnings: l
     }
 
 
-def _plan(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks, observer: Observer) -> Plan:
-    """Plans the memory and reports the plan, before any weights are fetched. It raises if the run cannot fit.
+def _with_optimizer_chosen(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks) -> Recipe:
+    """Resolves `optimizer.compact: auto` by the memory. Unlike the plan's other choices, it is part of the identity."""
+    if recipe.optimizer.compact != "auto":
+        return recipe
+    compact = recipe.updated("optimizer", compact=True)
+    if any(incompatibilities(compact)) or not _plan_for(recipe, models, data, ranks).recipe.optimizer.compact:
+        return recipe.updated("optimizer", compact=False)
+    for conflict in check_machine(compact):
+        if conflict.key == "optimizer.compact":
+            raise InputError(f"This run fits only with optimizer.compact, which {conflict.cause}.\n  {conflict.fix}")
+    return compact
 
-    Every rank plans for the device with the least memory, so that all choose the same settings.
-    """
+
+def _plan_for(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks) -> Plan:
+    """Plans for the device with the least memory, so that all ranks choose the same settings."""
     by_rank = ranks.gather(devices(recipe, ranks.device, ranks.size))
-    plan = plan_memory(recipe, models, data, min(by_rank, key=lambda found: found.capacity))
+    return plan_memory(recipe, models, data, min(by_rank, key=lambda found: found.capacity))
+
+
+def _plan(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks, observer: Observer) -> Plan:
+    """Plans the memory and reports the plan, before any weights are fetched. It raises if the run cannot fit."""
+    plan = _plan_for(recipe, models, data, ranks)
     for conflict in plan.incompatibilities(recipe):  # the precision and the model's layers are known only now
         raise InputError(str(conflict))
     require_room(plan)

@@ -107,12 +107,15 @@ class DdpEngine(Engine):
         gradients = self._gradients()
         norm = self._norm(gradients) / loss_scale
         if math.isfinite(norm):
-            clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
+            clip = self._clip_factor(norm)
             if clip != loss_scale:
                 torch._foreach_mul_(gradients, clip / loss_scale)
             self.optimizer.step()
         self.optimizer.zero_grad()
         return norm
+
+    def _clip_factor(self, norm: float) -> float:
+        return min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
 
     def queue_step(self, learning_rate: float, losses: Tensor) -> Tensor:
         self._begin_update(learning_rate)

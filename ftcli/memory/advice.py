@@ -31,6 +31,8 @@ def described(facts: dict[str, Any]) -> str:
         how += ", MLPs in tiles"
     if facts.get("offloaded"):
         how += ", and offloaded activations"
+    if facts.get("compact"):
+        how += ". The optimizer is compact: it keeps no fp32 copy of the weights, and rounds its updates stochastically"
     if facts.get("host"):
         how += f". Offloading takes {_gigabytes(facts['host'])} of each machine's CPU memory"
     return f"Memory: about {share} on {where} ({parts}), for {how}"
@@ -112,10 +114,11 @@ def _alternatives(plan: Plan) -> Iterator[tuple[str, str, Plan]]:
         stored = plan.changed("trainer", teacher_stored=True)
         if stored.stored_teacher <= plan.devices.capacity:
             yield "teacher", "trainer.teacher_stored=true", stored
+    yield "compact", "optimizer.compact=true", plan.changed("optimizer", compact=True)
     if isinstance(recipe.optimizer, AdamW):
         yield "optimizer", "optimizer.type=adamw_8bit", having(optimizer=AdamW8bit(type="adamw_8bit"))
         yield "optimizer", "optimizer.type=adafactor", having(optimizer=Adafactor(type="adafactor"))
-    adapted = having(adapter=recipe.adapter or Lora())
+    adapted = having(adapter=recipe.adapter or Lora()).changed("optimizer", compact=False)
     yield "adapter", "adapter.type=lora", adapted
     if plan.subject.base.dequantised_from in (None, Quantization.NF4):
         words = "base_model.quantization=nf4"

@@ -14,6 +14,8 @@ from ftcli.memory.images import ImageSizes
 from ftcli.memory.parameter_count import ParameterCount
 from ftcli.memory.workload import Load
 from ftcli.model.precision import DTYPES
+from ftcli.model.structure import setting
+from ftcli.optim.optimizers import needs_32_bits
 from ftcli.recipe import optimizers
 from ftcli.recipe.models import Quantization
 from ftcli.recipe.schema import DeepSpeed, Fsdp, Offload, Recipe
@@ -145,11 +147,12 @@ def _policy_state(recipe: Recipe, model: ParameterCount, on: Devices, size: int)
             return amount / shards
         return amount
 
-    frozen_size = size if recipe.adapter else 4
-    trained_size = 2 if trains_in_bf16 else 4
+    is_compact = recipe.optimizer.compact is True
+    frozen_size = 4 if recipe.has_fp32_weights else size
+    trained_size = 2 if trains_in_bf16 or is_compact else 4
     frozen = _frozen(model, frozen_size, recipe.base_model.quantization)
     weights = sharded(frozen + model.trained * trained_size, from_stage=3)
-    gradients = sharded(4 * model.trained, from_stage=2)
+    gradients = sharded((3 if is_compact else 4) * model.trained, from_stage=2)
     optimizer = sharded(_optimizer(recipe, model), from_stage=1)
 
     offloaded = Offloaded()
@@ -165,7 +168,7 @@ def _policy_state(recipe: Recipe, model: ParameterCount, on: Devices, size: int)
         weights += size * model.in_use + scales
         if not recipe.adapter:
             gradients += 4 * model.in_use
-    elif size == 2 and not trains_in_bf16:
+    elif size == 2 and trained_size == 4:
         weights += 2 * model.trained  # autocast's copies
 
     if isinstance(engine, DeepSpeed):
@@ -187,7 +190,7 @@ def _resident_weights(recipe: Recipe, resident: Resident, on: Devices, size: int
     model = resident.model
     stage, shards = _sharding(recipe, on)
     stored_size = size
-    if resident.is_reference and not recipe.adapter:
+    if resident.is_reference and recipe.has_fp32_weights:
         stored_size = 4
     whole = _frozen(model, stored_size, resident.quantization) + stored_size * model.trained
     if stage == 3 and not resident.quantization:
@@ -222,10 +225,11 @@ def _optimizer(recipe: Recipe, model: ParameterCount) -> float:
     # On DeepSpeed, an optimizer that needs whole tensors keeps a direction as well; see TwoStage.
     direction = 4 if isinstance(recipe.engine, DeepSpeed) else 0
     match options:
-        case optimizers.AdamW():
+        case optimizers.AdamW() if not recipe.has_8bit_moments:
             return 8 * model.trained
-        case optimizers.AdamW8bit():
-            return 2.03 * (model.trained - model.embeddings) + 8 * model.embeddings
+        case optimizers.AdamW() | optimizers.AdamW8bit():
+            in_32_bits = model.embeddings * needs_32_bits(setting(model.config, "hidden_size"), options)
+            return 2.03 * (model.trained - in_32_bits) + 8 * in_32_bits
         case optimizers.Adafactor():
             return direction * model.trained
         case optimizers.Sgd():
@@ -237,7 +241,7 @@ def _optimizer(recipe: Recipe, model: ParameterCount) -> float:
 
 
 def _activations(recipe: Recipe, model: Activations, on: Devices, loads: Sequence[Load]) -> float:
-    """Returns the bytes of the heaviest training pass, or of Adafactor's largest update if that is more."""
+    """Returns the bytes of the heaviest training pass, or of the largest weight's update if that is more."""
     options = recipe.trainer
     copies = options.logit_copies
     if on.kind == "cpu" and not model.model.head:  # there, a frozen head's logits are read in small pieces
@@ -251,6 +255,8 @@ def _activations(recipe: Recipe, model: Activations, on: Devices, loads: Sequenc
     sizes = [model.training(load, savings, copies) for load in loads]
     if recipe.optimizer.type == "adafactor":
         sizes.append(8 * model.model.largest)
+    if recipe.optimizer.compact is True:  # the weight and its gradient in fp32, less that gradient's sum
+        sizes.append(5 * model.model.largest)
     return max(sizes)
 
 

@@ -180,7 +180,21 @@ class Plan:
         return replace(self, recipe=self.recipe.updated(section, **changes))
 
     def settled(self) -> "Plan":
-        """Returns the plan with the fastest memory settings that fit with a margin for error, or else the leanest."""
+        """Returns the plan with every `auto` of memory resolved.
+
+        The optimizer is compact only where nothing else fits, since that changes the result. Several devices can shard.
+        """
+        if self.recipe.optimizer.compact != "auto":
+            return self._with_passes_settled()
+        usual = self.changed("optimizer", compact=False)._with_passes_settled()
+        compact = self.changed("optimizer", compact=True)
+        if usual.fits or self.devices.count > 1 or not self.may_change_to(compact.recipe):
+            return usual
+        compact = compact._with_passes_settled()
+        return compact if compact.fits else usual
+
+    def _with_passes_settled(self) -> "Plan":
+        """Returns the plan with the fastest passes that fit with a margin for error, or else with the leanest."""
         tried = []
         for budget, checkpointing in self._settings_to_try():
             plan = self.changed("trainer", micro_batch_tokens=budget, activation_checkpointing=checkpointing)
@@ -256,6 +270,7 @@ class Plan:
             "devices": self.devices.count,
             **options.model_dump(mode="json", include={"precision", "micro_batch_tokens"}),
             "activation_checkpointing": options.recomputes,
+            "compact": self.recipe.optimizer.compact is True,
             "tiled": options.tiles and self.model.can_tile,
             "offloaded": options.activation_checkpointing == "offloaded",
         }

@@ -1,8 +1,4 @@
-"""Saves a plain transformers or PEFT folder, with the tokenizer, template and stop tokens that training used.
-
-An update is often far smaller than the gap between two bf16 numbers, so rounding to the nearest would put most weights
-back where they began. Stochastic rounding takes either neighbour, the nearer one more often, and keeps the mean.
-"""
+"""Saves a plain transformers or PEFT folder, with the tokenizer, template and stop tokens that training used."""
 
 import copy
 import json
@@ -29,6 +25,7 @@ from ftcli.model.checkpoint import load_report
 from ftcli.model.compatibility import write_for_older_transformers
 from ftcli.model.heads import Classifier, Embedder, write_embedder
 from ftcli.model.scratch import Scratch, in_chunks
+from ftcli.model.stochastic import round_stochastically
 from ftcli.model.structure import is_bidirectional
 from ftcli.model.vision import save_processor
 
@@ -185,22 +182,6 @@ class Exporter:
 def _ending(name: str) -> str:
     """Returns the last three parts of a weight's name. Checkpoints and models differ in how their names begin."""
     return ".".join(name.split(".")[-3:])
-
-
-def round_stochastically(weights: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
-    """Rounds each value to one of its two neighbours in `dtype`, at random, so that the mean is kept.
-
-    A value that `dtype` holds exactly stays as it is.
-    """
-    rng = torch.Generator().manual_seed(seed)
-    result = weights.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    for exact, nearest in zip(in_chunks(weights), in_chunks(result), strict=True):
-        error = exact - nearest
-        direction = torch.where(error > 0, torch.inf, -torch.inf).to(dtype)
-        other = torch.nextafter(nearest, direction)  # the neighbour on the exact value's other side
-        chance = error / (other.float() - nearest)
-        nearest.copy_(torch.where(torch.rand(exact.shape, generator=rng) < chance, other, nearest))
-    return result
 
 
 def write_shards(

@@ -16,6 +16,8 @@ from ftcli.optim.adafactor import Adafactor
 from ftcli.optim.muon import Muon
 from ftcli.recipe import optimizers as recipe
 
+_MOMENT_BLOCK = 256  # the elements that share a scale in bitsandbytes' 8-bit moments
+
 
 def parameter_groups(
     model: Any, decay: float, lora_plus: float, whole: Container[Tensor] = (), head_rate: float = 1
@@ -48,9 +50,9 @@ def build_optimizer(options: recipe.Optimizer, scorer: Scorer, lora_plus: float 
         head_rate = options.head_learning_rate / options.learning_rate
     groups = partial(parameter_groups, model, options.weight_decay, lora_plus, head_rate=head_rate)
     match options:
-        case recipe.AdamW():
+        case recipe.AdamW() if options.compact is not True:
             return torch.optim.AdamW(groups(), **_adamw(options, scorer))
-        case recipe.AdamW8bit():
+        case recipe.AdamW() | recipe.AdamW8bit():
             return _adamw_8bit(options, model, groups())
         case recipe.Adafactor():
             return Adafactor(groups(set(model.parameters())))
@@ -70,14 +72,23 @@ def _adamw(options: recipe.AdamW | recipe.Orthogonal, scorer: Scorer) -> dict[st
     return {"lr": 0.0, "betas": options.betas, "eps": options.epsilon, "fused": scorer.device.type != "mps"}
 
 
-def _adamw_8bit(options: recipe.AdamW8bit, model: Any, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    """Returns bitsandbytes' 8-bit AdamW, with 32-bit state for embeddings.
+def needs_32_bits(embedding_width: int, options: recipe.Optimizer) -> bool:
+    """Returns whether 8-bit AdamW keeps the moments of an embedding of this width in 32 bits.
 
-    In 8 bits, a rare token's second moment would round to zero beside a common token's.
+    In 8 bits, a rare token's second moment would round to zero beside a common token's. Under `compact` it takes
+    8 bits if its rows are whole blocks, since two tokens then never share a scale.
     """
+    return options.compact is not True or embedding_width % _MOMENT_BLOCK != 0
+
+
+def _adamw_8bit(
+    options: recipe.AdamW | recipe.AdamW8bit, model: Any, groups: list[dict[str, Any]]
+) -> torch.optim.Optimizer:
+    """Returns bitsandbytes' 8-bit AdamW, with 32-bit state for the embeddings that need it."""
     from bitsandbytes.optim import AdamW8bit
 
-    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+    embeddings = {weight for weight in tables if needs_32_bits(weight.shape[1], options)}
 
     class AdamW8bitExceptEmbeddings(AdamW8bit):  # type: ignore[misc]
         def get_config(self, group_index: int, index: int, group: dict[str, Any]) -> Any:

@@ -108,6 +108,9 @@ INTERVAL_IN_EPOCHS = Feature(
 CHOICES = Feature("evaluating by choices", "evaluation.choices")
 MUON_CLIP = Feature("muon_clip", "optimizer.type", _is("muon_clip"))
 ADAMW_8BIT = Feature("adamw_8bit", "optimizer.type", _is("adamw_8bit"))
+WHOLE_TENSOR_OPTIMIZER = Feature("adafactor or muon", "optimizer.type", _is("adafactor", "muon", "muon_clip"))
+COMPACT = Feature("compact full fine-tuning", "optimizer.compact", _is(True))
+NOT_BF16 = Feature("fp32 or fp16", "trainer.precision", _is("fp32", "fp16"))
 
 # Teachers
 TEACHER_SAMPLES = Feature("the teacher's samples", "trainer.teacher_samples")
@@ -205,6 +208,14 @@ INCOMPATIBLE = (
         "fp8 needs weights that are not quantised", "Write bf16, or remove the quantisation."),
     Incompatibility(FP8, LOG_RATIOS, Limit.METHOD,
         "fp8's rounding would drown the differences in log-probability that this trainer learns from", "Write bf16."),
+    Incompatibility(COMPACT, ADAPTER, Limit.METHOD,
+        "is for full fine-tuning, and an adapter's state is small already", "Remove it, or adapter."),
+    Incompatibility(COMPACT, NOT_BF16, Limit.METHOD,
+        "holds the weights in bf16, and this run does not compute in it", "Remove it, or set trainer.precision to bf16."),
+    Incompatibility(COMPACT, WHOLE_TENSOR_OPTIMIZER, Limit.FTCLI,
+        "works with adamw and sgd", "Remove it, or optimizer.type."),
+    Incompatibility(COMPACT, SHARDING, Limit.FTCLI,
+        "keeps the whole model on each device", "Remove it, or use the ddp engine."),
 
     # Engines
     Incompatibility(ADAMW_8BIT, SHARDING, Limit.BITSANDBYTES,

@@ -58,8 +58,8 @@ def nvidia_gpus() -> Gpus | None:
 def needs_bitsandbytes(recipe: Recipe) -> list[str]:
     """Returns the recipe's keys whose values need the bitsandbytes package."""
     keys = [f"{key}.quantization" for key, spec in recipe.model_specs().items() if spec.quantization]
-    if recipe.optimizer.type == "adamw_8bit":
-        keys.append("optimizer.type")
+    if recipe.has_8bit_moments:
+        keys.append("optimizer.type" if recipe.optimizer.type == "adamw_8bit" else "optimizer.compact")
     return keys
 
 

@@ -34,6 +34,8 @@ class _Optimizer(Section):
     """A number of steps, or a share of the run below 1. Step k of n uses k/n of the rate."""
     decay: PositiveCountOrShare | None = None
     """For wsd: the steps, or share of the run, over which the rate falls; null is 0.2."""
+    compact: Literal["auto"] | bool = "auto"
+    """Tune every weight in 7 bytes and not 18: bf16 weights, and 8-bit moments. auto does if one GPU has no room."""
 
 
 class _Moments(_Optimizer):

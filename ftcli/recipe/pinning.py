@@ -14,6 +14,7 @@ from ftcli.recipe.schema import Recipe
 def stored_recipe(stored: dict[str, Any]) -> Recipe:
     """Returns the recipe in a run.json or a checkpoint, with the values it trained under for keys that it lacks."""
     recipe = Recipe.model_validate(stored)
+    recipe = recipe.updated("optimizer", compact=recipe.optimizer.compact is True)
     values = {setting.key: VALUE_BEFORE_THE_KEY.get(setting.key[-1]) for setting in settings_of(recipe)}
     return _with_values(recipe, values)
 

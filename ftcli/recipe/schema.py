@@ -139,6 +139,17 @@ class Recipe(Section):
         return self.model_copy(update={"trainer": self.trainer.with_frozen_models(pinned)})
 
     @property
+    def has_fp32_weights(self) -> bool:
+        """Returns whether the model's own weights are held in fp32, whatever type it computes in."""
+        return not self.adapter and self.optimizer.compact is not True
+
+    @property
+    def has_8bit_moments(self) -> bool:
+        """Returns whether the optimizer is bitsandbytes' AdamW."""
+        options = self.optimizer
+        return options.type == "adamw_8bit" or (options.type == "adamw" and options.compact is True)
+
+    @property
     def keeps_reference(self) -> bool:
         """Returns whether a reference model stays in memory. Otherwise it scores all rows before step 1."""
         return self.trainer.keeps_reference or self.data.streams

@@ -67,6 +67,8 @@ def check_space(folder: RunFolder, recipe: Recipe, free_bytes: int, model_bytes:
     """Raises now if the final model cannot fit on the disk, and warns if the checkpoints may not."""
     options = recipe.trainer
     checkpoint_bytes = trained_parameters * _CHECKPOINT_BYTES.get(recipe.optimizer.type, 12)
+    if recipe.optimizer.compact is True:
+        checkpoint_bytes = trained_parameters * 4
     checkpoints = options.keep_checkpoints + 1  # an old checkpoint goes only once the new one is complete
     if options.keep_best:
         checkpoints += 1

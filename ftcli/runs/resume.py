@@ -39,7 +39,14 @@ def with_pinned_defaults(recipe: Recipe, folder: RunFolder, request: Request) ->
     if recipe.optimizer.learning_rate is None and earlier.learning_rate == recipe.adamw_learning_rate:
         # A run that began at AdamW's default rate keeps it, whatever its optimizer's default is now.
         recipe = recipe.updated("optimizer", learning_rate=earlier.learning_rate)
-    return _with_commits_of(earlier, state.branch, with_defaults_of(earlier, recipe))
+    return _with_commits_of(earlier, state.branch, _with_choices_of(earlier, recipe))
+
+
+def _with_choices_of(earlier: Recipe, recipe: Recipe) -> Recipe:
+    """Pins the defaults that have changed, and what the earlier run chose by the memory that it found."""
+    if recipe.optimizer.compact == "auto":
+        recipe = recipe.updated("optimizer", compact=earlier.optimizer.compact)
+    return with_defaults_of(earlier, recipe)
 
 
 def _with_commits_of(earlier: Recipe, branch: str | None, recipe: Recipe) -> Recipe:
@@ -65,7 +72,7 @@ def _with_commits_of(earlier: Recipe, branch: str | None, recipe: Recipe) -> Rec
 def _with_defaults_of_checkpoint(recipe: Recipe, checkpoint: Path) -> Recipe:
     """Pins the defaults by a checkpoint that has been taken out of its run's folder."""
     try:
-        return with_defaults_of(Identity.from_json(read_progress(checkpoint).identity).recipe, recipe)
+        return _with_choices_of(Identity.from_json(read_progress(checkpoint).identity).recipe, recipe)
     except DamagedError:  # which `choose_start` reports
         return recipe
 

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from ftcli import export
 from ftcli.model import export as saving
-from ftcli.model.export import round_stochastically
+from ftcli.model.stochastic import round_stochastically
 
 IDS = torch.arange(4, 304)[None]
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.05}  # enough weights to average over
