@@ -9,7 +9,7 @@ RUN pip install --no-cache-dir "$(grep '^torch==' /src/constraints.txt)"
 COPY pyproject.toml README.md /src/
 COPY ftcli /src/ftcli
 COPY recipes /src/recipes
-RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[benchmarks,bitsandbytes,deepspeed,gguf,math,sweep,vision]'
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[benchmarks,bitsandbytes,compressed-tensors,deepspeed,gguf,math,sweep,vision]'
 
 # Everything written goes under /workspace, so the image also runs with --user set to the folder's owner.
 RUN useradd --create-home --uid 1000 trainer && install --directory --owner trainer /workspace

@@ -20,7 +20,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-import ftcli
+from ftcli.cli.app import app
 from ftcli.engines.compact import CompactEngine
 from ftcli.model.precision import has_bf16
 
@@ -73,7 +73,7 @@ def losses(recipe: Path, way: str, overrides: list[str]) -> list[float]:
     }
     with tempfile.TemporaryDirectory() as folder, fast_bf16_products(), changes.get(way, nullcontext()):
         settings = ["trainer.precision=bf16", f"optimizer.compact={way != 'masters'}", f"output_dir={folder}/run"]
-        ftcli.train(recipe, [*overrides, *settings])
+        app(["train", str(recipe), *overrides, *settings], standalone_mode=False)  # in this process, with the patches
         lines = map(json.loads, Path(folder, "run/metrics.jsonl").read_text(encoding="utf-8").splitlines())
         return [line["loss"] for line in lines if line["split"] == "eval"]
 

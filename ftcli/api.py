@@ -419,6 +419,11 @@ def export(
     format: Literal["transformers", "gguf", "ollama"] = "transformers",
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
     quantize: str | None = None,
+    score_rows: int | None = None,
+    merge: StrPath | Sequence[StrPath] = (),
+    merge_method: Literal["linear", "ties", "dare"] | None = None,
+    merge_weights: Sequence[float] | None = None,
+    merge_density: float | None = None,
     adapter_only: bool = False,
     bake_prompt: bool = False,
     shard_size: str | None = None,
@@ -433,13 +438,20 @@ def export(
     """Writes a folder to serve, by default RUN/export, and tries it in the program that will run it.
 
     If llama.cpp's converter is missing and `download_converter` is false, `confirm` is asked whether to download it.
+    `merge` names other runs of the same base, whose adapters are merged with this run's.
     """
     from ftcli.commands.export.exporting import export_model
+    from ftcli.commands.export.merging import merge_of
     from ftcli.commands.export.options import Options
     from ftcli.commands.saved_run import open_saved_run
 
     stored = open_saved_run(Path(run), _path(base_model), observer.warn)
+    others = [open_saved_run(Path(other), _path(base_model), observer.warn) for other in _several(merge)]
+    if others and not output:
+        raise InputError("--merge: the result is no single run's export.\n  Name a folder with --output.")
     options = Options(
+        score_rows=score_rows,
+        merge=merge_of([stored, *others], merge_method, merge_weights, merge_density),
         format=format,
         dtype=dtype,
         quantize=quantize,

@@ -187,6 +187,22 @@ class Proof(TypedDict):
     kept: NotRequired[float]  # the share of the way from the base model's predictions to the run's
 
 
+class ExportMetric(TypedDict):
+    """Holds one metric of a run and of its export, on the same rows."""
+
+    run: Interval
+    export: Interval
+    lead: Interval  # the run's value less the export's
+
+
+class ExportScores(TypedDict):
+    """Compares a quantised or merged export with one run that it was made from, on that run's evaluation rows."""
+
+    run: str
+    rows: int
+    metrics: dict[str, ExportMetric]
+
+
 class Exported(TypedDict):
     """Holds the result of `export`."""
 
@@ -203,6 +219,7 @@ class Exported(TypedDict):
     can_bake: bool
     client_sends: list[str]  # beyond its text, for the model to see what it was trained on
     proofs: list[Proof]
+    scores: list[ExportScores]
     serve: list[str]  # commands, of which any one serves it
 
 

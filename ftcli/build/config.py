@@ -58,7 +58,7 @@ def with_defaults(recipe: Recipe, models: RunModels, data: DataSummary, ranks: R
     save_dtype: Precision = trainer.save_dtype
     if save_dtype == Precision.AUTO:
         save_dtype = precision_of(models.base.config.dtype)
-        if recipe.adapter or precision == Precision.FP32:
+        if recipe.adapter or trainer.quantize_for or precision == Precision.FP32:
             save_dtype = Precision.FP32
     decay = None
     if recipe.optimizer.schedule == Schedule.WSD:

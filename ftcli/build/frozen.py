@@ -64,7 +64,7 @@ class FrozenModels:
         Otherwise it is a second model, which stays in memory.
         """
         model = policy.scorer.model
-        if self.has_named_reference or not can_switch_off(model, self.context.recipe.adapter):
+        if self.has_named_reference or not can_switch_off(model, self.context.recipe.removable_adapter):
             return partial(score, self._kept_reference)
 
         def without_adapter(examples: Sequence[Example]) -> list[NDArray[np.float32]]:

@@ -12,12 +12,15 @@ from ftcli.engines.ranks import Ranks
 from ftcli.forward.activation_memory import offload_inputs
 from ftcli.model.adapter import add_lora, continue_lora, untrained_rows
 from ftcli.model.base import ModelInfo
+from ftcli.model.compressed import require_storable
 from ftcli.model.expert_lora import expert_adapters, is_low_rank_capable
 from ftcli.model.loading import train_text_weights
 from ftcli.model.precision import DTYPES
 from ftcli.model.quantised import SETTINGS
+from ftcli.model.quantize_for import round_once
 from ftcli.model.structure import checkpoint_activations
 from ftcli.model.summary import what_trains
+from ftcli.model.unpacking import PACKED_KINDS
 from ftcli.model.vision import trained_whole, what_trains_of_vision
 from ftcli.observer import Observer
 from ftcli.recipe.models import ContinuedLora
@@ -39,7 +42,9 @@ def build_policy(recipe: Recipe, models: RunModels, ranks: Ranks, observer: Obse
     """
     base = models.base
     dtype = torch.float32 if recipe.has_fp32_weights else DTYPES[recipe.trainer.precision]
-    model = load_for(recipe.engine, base, dtype, recipe.adapter, ranks)
+    model = load_for(recipe.engine, base, dtype, recipe.adapter, ranks, recipe.keeps_base_packed)
+    if recipe.trainer.quantize_for:
+        require_storable(model, recipe.trainer.quantize_for, "trainer.quantize_for")
     markers = models.merger.renderer.marker_ids if models.has_chats else models.stop_ids
     adapter, rows = make_trainable(model, recipe, base, models.stop_ids, markers, ranks)
     if recipe.trainer.recomputes:
@@ -47,7 +52,9 @@ def build_policy(recipe: Recipe, models: RunModels, ranks: Ranks, observer: Obse
     if recipe.trainer.activation_checkpointing == "offloaded":
         offload_inputs(model, ranks.device)
     stored = base.dequantised_from
-    if stored:
+    if stored in PACKED_KINDS and recipe.keeps_base_packed:
+        observer.note(f"The checkpoint's {stored} weights stay packed. base_model.unpack trades memory for speed")
+    elif stored:
         note = f"The checkpoint is quantised as {stored}, and is held at full size for training"
         if stored in SETTINGS and recipe.adapter:
             note += f". base_model.quantization: {stored} would keep it so"
@@ -55,6 +62,8 @@ def build_policy(recipe: Recipe, models: RunModels, ranks: Ranks, observer: Obse
     spelt = [models.merger.tokens.spelling(row) for row in rows]
     for line in what_trains(model, spelt, is_balanced=bool(recipe.trainer.router_balancing)):
         observer.note(line)
+    if recipe.trainer.quantize_for:
+        observer.note(f"The model computes with its weights rounded to {recipe.trainer.quantize_for}, as it is served")
     if base.sees_images:
         observer.note(_OF_VISION[what_trains_of_vision(model)])
     if not all(map(is_low_rank_capable, expert_adapters(model))):
@@ -91,7 +100,10 @@ def build_frozen(
     sharded = sharded and not base.spec.quantization
     fsdp = engine if isinstance(engine, Fsdp) else Fsdp(type="fsdp")
     adapter = recipe.adapter if base.key == "base_model" and isinstance(recipe.adapter, ContinuedLora) else None
-    model = load_for(fsdp if sharded else Ddp(), base, stored, adapter, ranks)
+    served = recipe.trainer.quantize_for if base.key == "base_model" else None  # then it is the policy of step 0
+    model = load_for(fsdp if sharded else Ddp(), base, stored, adapter, ranks, not (base.spec.unpack or served))
     if adapter:
         continue_lora(model, base, adapter, [])
+    if served:
+        round_once(model, served, stored, lambda weight: weight.to(stored))
     return build_frozen_runner(model, base, recipe, tokens, ranks, observer, shard_with=fsdp if sharded else None)

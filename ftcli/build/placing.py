@@ -9,6 +9,7 @@ import torch
 from ftcli.engines.ranks import Ranks, slice_of_elements, slice_of_rows
 from ftcli.model.base import ModelInfo
 from ftcli.model.loading import load_model, meta_model_like, parameter_shapes
+from ftcli.model.packed.weights import pack_like, packed_shapes
 from ftcli.model.rank_shards import RankSlice, load_rank_shards
 from ftcli.recipe.models import ContinuedLora, Lora
 from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp
@@ -20,6 +21,7 @@ def load_for(
     dtype: torch.dtype,
     adapter: Lora | ContinuedLora | None,
     ranks: Ranks,
+    keeps_packed: bool = False,
 ) -> Any:
     """Returns the model, with the weights that this rank must have before its engine takes it over.
 
@@ -27,16 +29,17 @@ def load_for(
     whole model on the CPU, and the other ranks' models are on the meta device until the engine fills them.
     """
     if isinstance(engine, Ddp) or base.spec.quantization:  # weights are quantised on the device, and whole
-        return load_model(base, dtype, ranks.device)
+        return load_model(base, dtype, ranks.device, keeps_packed)
     rank_slice = _rank_slice(engine, ranks)
-    if ranks.size > 1 and rank_slice and not (base.dequantised_from or _reads_base(adapter)):
+    if ranks.size > 1 and rank_slice and not (base.dequantised_from or base.spec.is_rounded or _reads_base(adapter)):
         return load_rank_shards(base, dtype, rank_slice)
     model: Any = None
     if ranks.first:
-        model = load_model(base, dtype)
-    shapes = ranks.from_first(lambda: parameter_shapes(model))
+        model = load_model(base, dtype, keeps_packed=keeps_packed)
+    shapes, packed = ranks.from_first(lambda: (parameter_shapes(model), packed_shapes(model)))
     if not ranks.first:
         model = meta_model_like(base, dtype, shapes)
+        pack_like(model, packed)
     return model
 
 

@@ -76,7 +76,7 @@ def _identity(context: BuildContext, runner: ModelRunner, course: Course, device
     computed = sum(packer.batch(micro_batch).input_ids.size for micro_batch in packer.cut(course.examples))
     counts = [tokens, computed, len(course.examples), course.steps]
     settings = {
-        "base_model": {"quantization"},
+        "base_model": {"quantization", "quantize_experts", "quantize_embeddings", "unpack"},
         "adapter": {"r", "target_modules", "dropout", "dora", "experts", "modules_to_save"},
         "trainer": {"type", "precision", "tf32", "activation_checkpointing"},
     }

@@ -154,6 +154,7 @@ def _build_exporter(context: BuildContext, model: Any, adapter: Any) -> Exporter
         template=models.merger.renderer.template,
         stop_ids=models.stop_ids,
         trained_in=DTYPES[options.precision],
+        rounds_for=options.quantize_for,
         processor=models.merger.images if models.base.sees_images else None,
     )
 

@@ -31,16 +31,18 @@ from ftcli.forward.gpu_optimizations import ATTENTION_KERNELS
 from ftcli.forward.probe import PROBE_TEXT, Probe
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.verify import RunFacts, VerifyReport, verify
+from ftcli.generation.vllm_lora import adapts_embeddings
 from ftcli.model.adapter import stand_ins_for_zeros
 from ftcli.model.base import ModelInfo
 from ftcli.model.expert_lora import expert_adapters
 from ftcli.model.precision import DTYPES, compute_capability, has_fp8, tf32
+from ftcli.model.quantize_for import RoundedWeights
 from ftcli.model.structure import body_of, has_module_per_expert, missing_kernels, token_mixers
 from ftcli.model.vision import require_separate_tower
 from ftcli.observer import Observer
 from ftcli.optim.optimizers import build_optimizer
 from ftcli.optim.two_stage import WEIGHT
-from ftcli.recipe.compatibility import MODULE_PER_EXPERT, require_compatible
+from ftcli.recipe.compatibility import EMBEDDING_LORA, MODULE_PER_EXPERT, require_compatible
 from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Recipe
 from ftcli.recipe.trainers import Precision
 from ftcli.recipe.values import size_in_bytes
@@ -143,7 +145,12 @@ def build_engine(
 ) -> Engine:
     """Puts the weights where the recipe's engine keeps them, and makes the optimizer."""
     optimizer = partial(build_optimizer, recipe.optimizer, lora_plus=recipe.adapter.lora_plus if recipe.adapter else 1)
-    setup = Setup(scorer, ranks, optimizer, recipe.optimizer.max_grad_norm)
+    rounded = None
+    if recipe.trainer.quantize_for:
+        if adapts_embeddings(scorer.model):
+            require_compatible(recipe, EMBEDDING_LORA)
+        rounded = RoundedWeights(scorer.to(ranks.device).model, recipe.trainer.quantize_for)
+    setup = Setup(scorer, ranks, optimizer, recipe.optimizer.max_grad_norm, rounded)
     match recipe.engine:
         case Ddp() if recipe.optimizer.compact is True:
             return CompactEngine(setup, recipe.trainer.seed)

@@ -112,7 +112,7 @@ class TeacherBuilder:
         spec = self.info.spec
         keys = [TEACHER] if self.options.teacher else ["base_model", "adapter.path"]
         weights = [None if spec.is_local else spec.name, *map(identity.fingerprints.get, keys)]
-        arithmetic = self.context.recipe.trainer.precision, self.context.recipe.trainer.tf32, spec.quantization
+        arithmetic = self.context.recipe.trainer.precision, self.context.recipe.trainer.tf32, spec.rounding
         versions = teacher_scores.FORMAT_VERSION, installed_version("transformers")
         new_tokens = self.context.recipe.preprocessing.new_special_tokens
         return [weights, new_tokens, arithmetic, vars(self._readout), versions]
@@ -149,7 +149,7 @@ class TeacherBuilder:
         """Returns the runner that computes the teacher. Under a new adapter, the student is its own teacher."""
         model = policy.scorer.model
         trains = any(weight.requires_grad for weight in model.parameters())  # or it is unknown what has been trained
-        if not self.options.teacher and trains and can_switch_off(model, self.context.recipe.adapter):
+        if not self.options.teacher and trains and can_switch_off(model, self.context.recipe.removable_adapter):
             return policy, partial(switched_off, model)
         return self.runner, nullcontext
 

@@ -5,16 +5,22 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
+from rich.table import Table
 
 from ftcli import api
 from ftcli.cli import common
 from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, out, print_json
 from ftcli.cli.progress import display
-from ftcli.results import Exported, Proof
+from ftcli.cli.tables import interval_cell, plain_table
+from ftcli.results import Exported, ExportScores, Proof
 
 
 def _for_gguf(text: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="GGUF")
+
+
+def _for_merging(text: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="Merging adapters")
 
 
 Format = Annotated[
@@ -28,7 +34,16 @@ Dtype = Annotated[
 AdapterOnly = Annotated[bool, typer.Option("--adapter-only", help="The LoRA alone, for vLLM or llama.cpp.")]
 BakePrompt = Annotated[bool, typer.Option("--bake-prompt", help="Put the recipe's prompt in the chat template.")]
 ShardSize = Annotated[str | None, typer.Option(metavar="SIZE", help="Of each file of weights; 5GB by default.")]
-Quantize = Annotated[str | None, _for_gguf("One of llama.cpp's types, such as q8_0 or q4_k_m.", metavar="TYPE")]
+Quantize = Annotated[
+    str | None, typer.Option(metavar="TYPE", help="int4 or fp8 for vLLM; for GGUF, a type such as q8_0 or q4_k_m.")
+]
+ScoreRows = Annotated[
+    int | None, typer.Option(metavar="N", help="Score a quantised or merged export on so many rows; 200 by default.")
+]
+Merge = Annotated[list[Path] | None, _for_merging("Another run of the same base. It can be repeated.", metavar="RUN")]
+MergeMethod = Annotated[Literal["linear", "ties", "dare"] | None, _for_merging("linear by default.")]
+MergeWeight = Annotated[list[float] | None, _for_merging("Once for each run, in order; 1 by default.", metavar="W")]
+MergeDensity = Annotated[float | None, _for_merging("What ties and dare keep; 0.5 by default.", metavar="SHARE")]
 LlamaCpp = Annotated[Path | None, _for_gguf("Where llama.cpp is, if it is not on PATH.", metavar="FOLDER")]
 DownloadConverter = Annotated[bool, _for_gguf("Get llama.cpp's converter, without asking.", "--download-converter")]
 NoCheck = Annotated[bool, typer.Option("--no-check", help="Do not try the export in its server.")]
@@ -43,6 +58,11 @@ def export(
     adapter_only: AdapterOnly = False,
     shard_size: ShardSize = None,
     quantize: Quantize = None,
+    score_rows: ScoreRows = None,
+    merge: Merge = None,
+    merge_method: MergeMethod = None,
+    merge_weight: MergeWeight = None,
+    merge_density: MergeDensity = None,
     llama_cpp: LlamaCpp = None,
     download_converter: DownloadConverter = False,
     no_check: NoCheck = False,
@@ -59,6 +79,11 @@ def export(
             format=format,
             dtype=dtype,
             quantize=quantize,
+            score_rows=score_rows,
+            merge=merge or (),
+            merge_method=merge_method,
+            merge_weights=merge_weight or None,
+            merge_density=merge_density,
             adapter_only=adapter_only,
             bake_prompt=bake_prompt,
             shard_size=shard_size,
@@ -74,6 +99,9 @@ def export(
             print_json(result)
         else:
             out.print("\n".join(_lines(result)))
+            for scores in result["scores"]:
+                out.print(f"\nOn {scores['rows']:,} evaluation rows of {scores['run']}, with 95% intervals:")
+                out.print(_table(scores))
 
 
 def _confirm(question: str) -> bool:
@@ -99,6 +127,15 @@ def _lines(result: Exported) -> list[str]:
     if result["serve"]:
         lines += ["", "Serve it with:" if len(result["serve"]) == 1 else "Serve it with one of:"]
     return lines + [f"  {command}" for command in result["serve"]]
+
+
+def _table(scores: ExportScores) -> Table:
+    table = plain_table("", "run", "export", "the run's lead")
+    for name, sides in scores["metrics"].items():
+        table.add_row(
+            name, interval_cell(sides["run"]), interval_cell(sides["export"]), interval_cell(sides["lead"], "+")
+        )
+    return table
 
 
 def _proven(proof: Proof) -> str:

@@ -27,8 +27,11 @@ from ftcli.metrics.questions import answer_room
 from ftcli.model.adapter import continue_lora
 from ftcli.model.base import ModelInfo
 from ftcli.model.checkpoint import load_report
+from ftcli.model.grids import grids_of
 from ftcli.model.loading import load_model
 from ftcli.model.precision import DTYPES, choose_precision, has_bf16
+from ftcli.model.quantize_for import round_once
+from ftcli.model.scratch import Scratch
 from ftcli.observer import Observer
 from ftcli.recipe import template
 from ftcli.recipe.data import Columns, Data, Source, Task
@@ -179,8 +182,8 @@ class ModelSource:
 
 
 def lent(recipe: Recipe) -> Recipe:
-    """Returns the recipe without its teacher or its reference, which need not suit a model that only reads its rows."""
-    neutral = {"teacher": None, "teacher_tokenizer": "student", "reference": None}
+    """Returns the recipe for a model that only reads its rows: without its teacher, reference or rounding."""
+    neutral = {"quantize_for": None, "teacher": None, "teacher_tokenizer": "student", "reference": None}
     return recipe.updated(
         "trainer", **{key: neutral[key] for key in neutral.keys() & type(recipe.trainer).model_fields}
     )
@@ -231,7 +234,8 @@ class Model:
             folders.append(self.stored.checkpoint)
         spec = self.base.spec
         weights = list(map(weights_digest, folders))
-        return value_digest([weights, spec.revision, spec.quantization, self.recipe.trainer.precision])
+        rounding = spec.rounding or self.recipe.trainer.quantize_for
+        return value_digest([weights, spec.revision, rounding, self.recipe.trainer.precision])
 
     def warn_of_misread_base(self, model: Any, warn: Callable[[str], None]) -> None:
         """Warns if the run is from a release that left FP8 to transformers, which may have read other weights."""
@@ -243,30 +247,50 @@ class Model:
         """Returns a copy that will load ready to be given images, even if the run had none."""
         return replace(self, base=replace(self.base, sees_images=True))
 
-    def restore(self, model: Any, is_mapped: bool = False) -> Any | None:
+    def restore(self, model: Any, scratch: Scratch | None = None) -> Any | None:
         """Gives the loaded base what it lacks, and returns peft's wrapper if that is an adapter.
 
-        A mapped model takes a checkpoint's weights where they lie, in their own precision.
+        A mapped model comes with its `scratch`. It takes a checkpoint's weights where they lie, in their own precision.
         """
         recipe = self.recipe
-        checkpoint = self.stored.checkpoint
-        if not (self.is_tuned and checkpoint):
-            if isinstance(recipe.adapter, ContinuedLora):
-                return continue_lora(model, self.base, recipe.adapter, [])
-            return None
+        adapter = None
+        if self.is_tuned and self.stored.checkpoint:
+            adapter = self._restore_checkpoint(model, self.stored.checkpoint, scratch)
+        elif isinstance(recipe.adapter, ContinuedLora):
+            adapter = continue_lora(model, self.base, recipe.adapter, [])
+        served = recipe.trainer.quantize_for
+        if served and (recipe.adapter or not self.is_tuned):  # a whole tuned model is rounded already
+            trained_in = DTYPES[self.stored.recipe.trainer.precision if self.is_tuned else recipe.trainer.precision]
+            dtype = DTYPES[recipe.trainer.precision]
+            round_once(model, served, trained_in, scratch.copy if scratch else lambda weight: weight.to(dtype))
+        return adapter
+
+    @torch.no_grad()
+    def _restore_checkpoint(self, model: Any, checkpoint: Path, scratch: Scratch | None) -> Any | None:
+        recipe = self.recipe
         markers = self.merger.renderer.marker_ids if self.stored.has_chats else self.stop_ids[:1]
         adapter, _ = make_trainable(model, recipe, self.base, self.stop_ids, markers, alone(recipe))
+        served = recipe.trainer.quantize_for
+        grids = grids_of(model, served) if served and not adapter else {}
         stored = CheckpointReader(checkpoint)
-        with torch.no_grad():
-            for name, parameter in model.named_parameters():
-                if not parameter.requires_grad:
-                    continue
-                weight = stored.read(f"weight/{name}").view_as(parameter)
-                if is_mapped:
-                    parameter.data = weight.to(torch.promote_types(weight.dtype, parameter.dtype))
-                else:
-                    parameter.copy_(weight)
+        for name, parameter in model.named_parameters():
+            if not parameter.requires_grad:
+                continue
+            weight = stored.read(f"weight/{name}").view_as(parameter)
+            if parameter in grids:  # now, before half precision changes how it rounds
+                weight = grids[parameter].rounded(weight)
+                weight = scratch.copy(weight) if scratch else weight
+            if scratch:
+                parameter.data = weight.to(torch.promote_types(weight.dtype, parameter.dtype))
+            else:
+                parameter.copy_(weight)
         return adapter
+
+    @property
+    def keeps_packed(self) -> bool:
+        """Returns whether the base's FP8, MXFP4 or int4 weights can stay so. `restore` may have to change them."""
+        is_replaced = self.is_tuned and self.stored.checkpoint and not self.recipe.adapter
+        return not (self.base.spec.unpack or self.recipe.trainer.quantize_for or is_replaced)
 
     def load(self, observer: Observer, teacher: ModelRunner | None = None) -> ModelRunner:
         """Loads the weights onto the device, checks them, and returns a runner that can score or sample."""
@@ -275,7 +299,7 @@ class Model:
             observer.warn(warning)
         ranks = alone(self.recipe)
         dtype = DTYPES[self.recipe.trainer.precision]
-        model = load_model(self.base, dtype, ranks.device)
+        model = load_model(self.base, dtype, ranks.device, self.keeps_packed)
         self.restore(model)
         self.warn_of_misread_base(model, observer.warn)
         self.stored.require_unchanged()

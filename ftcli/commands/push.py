@@ -12,6 +12,7 @@ from huggingface_hub.utils import get_token, validate_repo_id  # type: ignore[at
 
 from ftcli.commands.export.card import CARD, with_evaluation
 from ftcli.commands.export.exporting import export_model
+from ftcli.commands.export.merging import MERGE
 from ftcli.commands.export.options import Options
 from ftcli.commands.saved_run import SavedRun
 from ftcli.disk.kinds import MODEL_FILE, Kind
@@ -52,7 +53,7 @@ def _checked_manifest(run: SavedRun, folder: Path) -> Manifest:
     again = "Make it again with `ftcli export --overwrite`."
     if not manifest.files:
         raise InputError(f"--export: {folder} is not an export.\n  Give a folder that `ftcli export` wrote.")
-    if manifest.made_from != run.fingerprint:
+    if {key: value for key, value in manifest.made_from.items() if key != MERGE} != run.fingerprint:
         what = "was made from other weights than" if manifest.made_from else "does not record that it was made from"
         raise InputError(f"{folder} {what} the run's, of step {run.step:,}.\n  {again}")
     fault = manifest.fault(lambda name: name.endswith(_WEIGHTS))
@@ -64,7 +65,7 @@ def _checked_manifest(run: SavedRun, folder: Path) -> Manifest:
 def _files(run: SavedRun, manifest: Manifest) -> dict[str, Path | bytes]:
     """Returns the files to upload, which are only those that the export wrote. Raises if any names a local path.
 
-    The card gets the latest evaluation, unless the user has edited it.
+    The card gets the latest evaluation, unless the user has edited it, or the export is a merge of several runs.
     """
     files: dict[str, Path | bytes] = {}
     local_paths = _local_paths(run)
@@ -76,7 +77,7 @@ def _files(run: SavedRun, manifest: Manifest) -> dict[str, Path | bytes]:
             files[name] = path
             continue
         content = path.read_bytes()
-        if name == CARD and manifest.is_unchanged(name):
+        if name == CARD and manifest.is_unchanged(name) and MERGE not in manifest.made_from:
             content = with_evaluation(content.decode(), run).encode()
         for local_path in local_paths:
             if local_path.encode() in content:

@@ -21,6 +21,7 @@ VALUE_BEFORE_THE_KEY = {
     "parser": "datasets",
     "ignore_message_keys": "all",
     "unused_tensors": "carry",
+    "quantize_experts": False,
     "beta": 0.5,  # of gkd
 }
 

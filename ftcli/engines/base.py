@@ -11,7 +11,7 @@ Unless it says otherwise, every method is collective: all ranks must call it, in
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks, slice_of_elements
 from ftcli.forward.scorer import Scorer
+from ftcli.model.quantize_for import RoundedWeights
 from ftcli.model.structure import checkpointable_blocks, is_on_meta_device
 from ftcli.optim.two_stage import DIRECTION, WEIGHT, TwoStage
 from ftcli.runs.checkpoints import Shard
@@ -39,6 +40,7 @@ class Setup:
     ranks: Ranks
     optimizer: Callable[[Scorer], torch.optim.Optimizer]
     max_grad_norm: float | None
+    rounded: RoundedWeights | None = None  # for quantize_for
 
 
 class Sharding(NamedTuple):
@@ -61,6 +63,7 @@ class Engine(ABC):
         self.scorer = setup.scorer
         self.ranks = setup.ranks
         self.max_grad_norm = setup.max_grad_norm
+        self.rounded = setup.rounded
         self.optimizer = setup.optimizer(setup.scorer)
         self.trained = {name: p for name, p in self.scorer.model.named_parameters() if p.requires_grad}
         self.before_update: Callable[[], None] = lambda: None  # waits for whatever still reads its `shards`
@@ -84,17 +87,19 @@ class Engine(ABC):
 
     def step(self, learning_rate: float, loss_scale: float) -> float:
         """Unscales and clips the gradient, applies it if it is finite, clears it, and returns its unclipped norm."""
-        self._begin_update(learning_rate)
-        norm = self._step(loss_scale)
-        if math.isfinite(norm) and isinstance(self.optimizer, TwoStage):
-            # Muon and Adafactor need each tensor whole, and the step above saw only shards.
-            self.optimizer.finish(self, learning_rate)
+        with self._updating(learning_rate):
+            norm = self._step(loss_scale)
+            if math.isfinite(norm) and isinstance(self.optimizer, TwoStage):
+                # Muon and Adafactor need each tensor whole, and the step above saw only shards.
+                self.optimizer.finish(self, learning_rate)
         return norm
 
-    def _begin_update(self, learning_rate: float) -> None:
+    def _updating(self, learning_rate: float) -> AbstractContextManager[None]:
+        """Readies the optimizer, and returns the context within which it may change the weights."""
         self.before_update()
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group["rate"]
+        return self.rounded.updating() if self.rounded else nullcontext()
 
     def queue_step(self, learning_rate: float, losses: Tensor) -> Tensor:
         """Does what `step` does, where `can_queue_steps`, but returns the norm on the device and does not wait for it.

@@ -42,9 +42,10 @@ class GradientSum:
         if self._upper.dtype == torch.float32:
             self._upper = total
             return
-        # Adding half of the last byte rounds to the nearest. That would turn some NaNs into zeros, but no infinity.
+        # This rounds to the nearest, and a tie to the even. It would turn some NaNs into zeros, but no infinity.
         flat = total.nan_to_num_(math.inf, math.inf, -math.inf).view(-1)
-        flat.view(torch.int32).add_(0x80)
+        is_odd = flat.view(torch.uint8)[1::4] & 1
+        flat.view(torch.int32).add_(is_odd.add_(0x7F))
         self._upper = flat.view(torch.bfloat16)[1::2].clone().view(total.shape)
         self._third = flat.view(torch.uint8)[1::4].clone()
 

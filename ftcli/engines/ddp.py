@@ -118,13 +118,13 @@ class DdpEngine(Engine):
         return min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
 
     def queue_step(self, learning_rate: float, losses: Tensor) -> Tensor:
-        self._begin_update(learning_rate)
         norm = nn.utils.get_total_norm(self._gradients())
         self._has_failed = self._has_failed | ~(norm + losses.sum()).isfinite()
         # Fused AdamW reads these two on the device: what to divide the gradient by, and whether to skip the update.
         divisor = ((norm + 1e-6) / self.max_grad_norm).clamp(min=1) if self.max_grad_norm else None
         vars(self.optimizer).update(grad_scale=divisor, found_inf=self._has_failed.float())
-        self.optimizer.step()
+        with self._updating(learning_rate):
+            self.optimizer.step()
         vars(self.optimizer).update(grad_scale=None, found_inf=None)
         self.optimizer.zero_grad()
         return norm
@@ -135,7 +135,7 @@ class DdpEngine(Engine):
     def _held(self, tensor: Tensor, slot: str) -> Tensor:
         """Returns the tensor in which this rank stores a slot, not a copy."""
         if slot == WEIGHT:
-            return tensor.detach()
+            return (self.rounded.unrounded(tensor) if self.rounded else tensor).detach()
         held: Tensor = self.optimizer.state[tensor][slot]
         return held.detach()
 
@@ -145,6 +145,8 @@ class DdpEngine(Engine):
     def write(self, parameter: Tensor, slot: str, value: Tensor) -> None:
         held = self._held(parameter, slot)
         held.copy_(value.reshape_as(held))
+        if self.rounded and slot == WEIGHT:
+            self.rounded.renew([parameter])
 
     def add(self, parameter: Tensor, change: Tensor) -> None:
         parameter.detach().add_(change)

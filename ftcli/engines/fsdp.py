@@ -31,7 +31,7 @@ from ftcli.runs.checkpoints import Shard
 
 def shard(scorer: Scorer, ranks: Ranks, options: Fsdp) -> Sharding:
     """Shards the Scorer's weights over the ranks, in place, and returns the way to gather them again."""
-    make_shardable(scorer.model)
+    make_shardable(scorer.model, ranks.device)
     mesh = _mesh(ranks, options.shards(ranks.size))
     policy = MixedPrecisionPolicy(scorer.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = OffloadPolicy()

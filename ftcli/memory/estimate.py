@@ -13,11 +13,13 @@ from ftcli.memory.device import Devices
 from ftcli.memory.images import ImageSizes
 from ftcli.memory.parameter_count import ParameterCount
 from ftcli.memory.workload import Load
+from ftcli.model.packed.products import UNPACKED_AT_ONCE
+from ftcli.model.packed.weights import packed_bytes
 from ftcli.model.precision import DTYPES
 from ftcli.model.structure import setting
 from ftcli.optim.optimizers import needs_32_bits
 from ftcli.recipe import optimizers
-from ftcli.recipe.models import Quantization
+from ftcli.recipe.models import BaseModel, Quantization
 from ftcli.recipe.schema import DeepSpeed, Fsdp, Offload, Recipe
 from ftcli.recipe.trainers import Common, Precision
 
@@ -68,7 +70,7 @@ class Resident(NamedTuple):
     """A frozen model that stays in memory."""
 
     model: ParameterCount
-    quantization: Quantization | None
+    spec: BaseModel
     is_reference: bool  # and so is stored as the policy is: in fp32, if every weight trains
 
 
@@ -100,7 +102,7 @@ def estimate(
 
     fixed, wasted = _OVERHEAD[on.kind]
     sizes = Activations(model, size, on_cpu=on.kind == "cpu")
-    activations = _activations(recipe, sizes, on, loads)
+    activations = _activations(recipe, sizes, on, loads) + _unpacking(recipe, model, on, size)
     if images:
         image_tokens = max(load.image_tokens for load in loads)
         activations += images.activations(image_tokens, size, model.trains_vision, recipe.trainer.recomputes)
@@ -150,8 +152,10 @@ def _policy_state(recipe: Recipe, model: ParameterCount, on: Devices, size: int)
     is_compact = recipe.optimizer.compact is True
     frozen_size = 4 if recipe.has_fp32_weights else size
     trained_size = 2 if trains_in_bf16 or is_compact else 4
-    frozen = _frozen(model, frozen_size, recipe.base_model.quantization)
+    frozen = frozen_bytes(model, recipe.base_model, frozen_size, recipe.keeps_base_packed)
     weights = sharded(frozen + model.trained * trained_size, from_stage=3)
+    if recipe.trainer.quantize_for:  # the unrounded weights
+        weights += frozen_size * (model.quantisable + model.experts) if recipe.adapter else trained_size * model.trained
     gradients = sharded((3 if is_compact else 4) * model.trained, from_stage=2)
     optimizer = sharded(_optimizer(recipe, model), from_stage=1)
 
@@ -165,7 +169,7 @@ def _policy_state(recipe: Recipe, model: ParameterCount, on: Devices, size: int)
 
     if stage == 3:  # the layers in use are gathered whole
         scales = _NF4_SCALES * model.quantisable if recipe.base_model.quantization else 0
-        weights += size * model.in_use + scales
+        weights += _gathered(model, size, frozen) + scales
         if not recipe.adapter:
             gradients += 4 * model.in_use
     elif size == 2 and trained_size == 4:
@@ -192,10 +196,21 @@ def _resident_weights(recipe: Recipe, resident: Resident, on: Devices, size: int
     stored_size = size
     if resident.is_reference and recipe.has_fp32_weights:
         stored_size = 4
-    whole = _frozen(model, stored_size, resident.quantization) + stored_size * model.trained
-    if stage == 3 and not resident.quantization:
-        return whole / shards + size * model.in_use
+    keeps_packed = not (resident.spec.unpack or (resident.is_reference and recipe.trainer.quantize_for))
+    frozen = frozen_bytes(model, resident.spec, stored_size, keeps_packed)
+    whole = frozen + stored_size * model.trained
+    if stage == 3 and not resident.spec.quantization:
+        return whole / shards + _gathered(model, size, frozen)
     return whole
+
+
+def _gathered(model: ParameterCount, size: int, frozen: float) -> float:
+    """Returns the bytes of the weights that a sharded model holds whole at once. All frozen ones take `frozen`."""
+    if frozen >= size * model.frozen:
+        return size * model.in_use
+    in_layers = model.in_use - model.token_tables  # these are gathered packed
+    in_layers_share = (frozen - size * model.token_tables) / (model.frozen - model.token_tables)
+    return size * model.token_tables + in_layers * in_layers_share
 
 
 def scoring_weights(recipe: Recipe, resident: Resident, on: Devices) -> float:
@@ -206,17 +221,36 @@ def scoring_weights(recipe: Recipe, resident: Resident, on: Devices) -> float:
 
 def loading_peak(recipe: Recipe, model: ParameterCount, on: Devices) -> float:
     """Returns the bytes that a quantised model takes on a device before it is sharded, or 0 if it is not quantised."""
-    quantization = recipe.base_model.quantization
-    if not quantization:
+    if not recipe.base_model.quantization:
         return 0
-    return _frozen(model, DTYPES[recipe.trainer.precision].itemsize, quantization) + _OVERHEAD[on.kind][0]
+    size = DTYPES[recipe.trainer.precision].itemsize
+    stack = 2 * size * model.largest_in_blocks if model.experts else 0  # its parts, and those joined, before packing
+    return frozen_bytes(model, recipe.base_model, size, keeps_packed=False) + stack + _OVERHEAD[on.kind][0]
 
 
-def _frozen(model: ParameterCount, size: int, quantization: Quantization | None) -> float:
-    """Returns the bytes of a model's frozen weights, at `size` bytes for each that is not quantised."""
-    if not quantization:
-        return size * model.frozen
-    return size * model.frozen - model.quantisable * (size - _QUANTISED_BYTES[quantization])
+def frozen_bytes(model: ParameterCount, spec: BaseModel, size: int, keeps_packed: bool) -> float:
+    """Returns the bytes of a model's frozen weights, at `size` bytes for each that is not quantised.
+
+    `keeps_packed` says that the weights which the checkpoint has in 4 or 8 bits stay so.
+    """
+    small: list[tuple[int, float]] = []  # numbers of weights, and their bytes
+    if spec.quantization:
+        small.append((model.quantisable, model.quantisable * _QUANTISED_BYTES[spec.quantization]))
+        if spec.quantize_experts:
+            small.append((model.experts, model.experts * packed_bytes(spec.quantization, size)))
+    if spec.quantize_embeddings:
+        small.append((model.token_tables, model.token_tables * packed_bytes(Quantization.INT8, size)))
+    if keeps_packed:
+        small.append(model.stored_packed)
+    return size * model.frozen - sum(size * count - held for count, held in small)
+
+
+def _unpacking(recipe: Recipe, model: ParameterCount, on: Devices, size: int) -> float:
+    """Returns the bytes of the piece of a packed weight that is unpacked at a time, with its codes."""
+    spec = recipe.base_model
+    is_packed = (recipe.keeps_base_packed and model.stored_packed.weights) or (spec.quantization and model.experts)
+    largest = max(model.largest_in_blocks * bool(is_packed), model.token_tables * spec.quantize_embeddings)
+    return min(largest, UNPACKED_AT_ONCE[on.kind]) * (size + 3)
 
 
 def _optimizer(recipe: Recipe, model: ParameterCount) -> float:
@@ -257,12 +291,15 @@ def _activations(recipe: Recipe, model: Activations, on: Devices, loads: Sequenc
         sizes.append(8 * model.model.largest)
     if recipe.optimizer.compact is True:  # the weight and its gradient in fp32, less that gradient's sum
         sizes.append(5 * model.model.largest)
+    if options.quantize_for:  # a weight, its update and their rounded sum, in fp32
+        sizes.append(max(12 * model.model.largest_in_blocks, 4 * model.model.largest))
     return max(sizes)
 
 
 def _merged_weights(recipe: Recipe, model: ParameterCount) -> int:
     """Returns the bytes of the sampler's copy of the weights with the adapter merged, made if exact and small."""
-    is_exact = recipe.trainer.precision == Precision.FP32 and not recipe.base_model.quantization
+    is_packed = recipe.base_model.quantization or (recipe.keeps_base_packed and model.stored_packed.weights)
+    is_exact = recipe.trainer.precision == Precision.FP32 and not is_packed
     copy = 4 * model.quantisable
     if recipe.adapter and is_exact and recipe.engine.type == "ddp" and copy <= MERGED_AT_MOST:
         return copy

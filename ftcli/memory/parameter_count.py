@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +11,16 @@ from torch import Tensor, nn
 
 from ftcli.forward.activation_memory import dense_mlps
 from ftcli.forward.fused.recognition import is_rms_norm, is_silu_mlp
+from ftcli.memory.stored_packed import StoredPacked, stored_packed
 from ftcli.model.adapter import add_lora, add_lora_like, can_switch_off
 from ftcli.model.base import ModelInfo
 from ftcli.model.loading import skeleton, train_text_weights
+from ftcli.model.packed.weights import token_tables
 from ftcli.model.structure import (
     LINEAR,
     blocks,
     expert_count,
+    expert_weights,
     experts_per_token,
     head_of,
     missing_kernels,
@@ -50,7 +53,11 @@ class ParameterCount:
 
     config: Any
     frozen: int
-    quantisable: int  # of the frozen
+    quantisable: int  # of the frozen: the linear layers but for the head
+    experts: int  # of the frozen: the stacked ones
+    token_tables: int  # of the frozen: the embedding and the head
+    stored_packed: StoredPacked
+    largest_in_blocks: int  # the elements of the decoder layers' largest tensor
     trained: int
     matrices: int  # of the trained: those that Muon takes
     embeddings: int  # of the trained
@@ -80,6 +87,9 @@ def count_parameters(
     layers = blocks(model)
     linear: Iterable[Any] = text_modules(model).values() if base.sees_images else model.modules()
     quantisable = _count(m.weight for m in linear if type(m) in LINEAR and m is not head)
+    experts = _count(expert_weights(model).values())
+    tables = _count(token_tables(model))
+    packed = stored_packed(model, base)
     active = _active(model)
     mixers = _mixer_sizes(token_mixers(model), setting(base.config, "hidden_size"))
     with torch.device("meta"):
@@ -98,6 +108,10 @@ def count_parameters(
         config=base.text_config,
         frozen=total - _count(trained),
         quantisable=quantisable,
+        experts=experts,
+        token_tables=tables,
+        stored_packed=packed,
+        largest_in_blocks=max((p.numel() for layer in layers for p in layer.parameters()), default=0),
         trained=_count(trained),
         matrices=_count(hidden_matrices(model)),
         embeddings=_count(m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.weight.requires_grad),
@@ -117,6 +131,12 @@ def count_parameters(
         can_switch_off=can_switch_off(model, adapter),
         trains_vision=what_trains_of_vision(model) if base.sees_images else TrainVision.NONE,
     )
+
+
+def count_frozen(base: ModelInfo) -> ParameterCount:
+    """Counts the parameters of a model that does not train."""
+    whole = count_parameters(base, None)
+    return replace(whole, frozen=whole.frozen + whole.trained, trained=0)
 
 
 def _active(model: Any) -> int:

@@ -15,7 +15,7 @@ from ftcli.memory.activations import Activations
 from ftcli.memory.device import Devices
 from ftcli.memory.estimate import PARTS, Estimate, Resident, estimate, loading_peak, scoring_weights
 from ftcli.memory.images import ImageSizes, image_sizes
-from ftcli.memory.parameter_count import ParameterCount, count_parameters
+from ftcli.memory.parameter_count import ParameterCount, count_frozen, count_parameters
 from ftcli.memory.workload import Epoch, epoch_of, heavy_steps, largest_step, loads, sharing_budget
 from ftcli.model.base import ModelInfo
 from ftcli.model.structure import is_bidirectional
@@ -79,8 +79,7 @@ class Plan:
 
     def _frozen_count(self, key: str) -> ParameterCount:
         if key not in self.known:
-            whole = count_parameters(self.subject.frozen_models[key], None)
-            self.known[key] = replace(whole, frozen=whole.frozen + whole.trained, trained=0)
+            self.known[key] = count_frozen(self.subject.frozen_models[key])
         return self.known[key]
 
     def epoch(self, data: DataSummary) -> Epoch:
@@ -114,8 +113,8 @@ class Plan:
         """Returns gkd's teacher: the named one, or else a copy of the student."""
         named = self.subject.frozen_models.get(TEACHER)
         if named:
-            return Resident(self._frozen_count(TEACHER), named.spec.quantization, is_reference=False)
-        return Resident(self.model, self.recipe.base_model.quantization, is_reference=True)
+            return Resident(self._frozen_count(TEACHER), named.spec, is_reference=False)
+        return Resident(self.model, self.recipe.base_model, is_reference=True)
 
     @property
     def fits(self) -> bool:
@@ -150,16 +149,17 @@ class Plan:
     def _resident(self) -> list[Resident]:
         """Returns the frozen models that stay in memory. A reference that only scores cached rows leaves by step 1."""
         options = self.recipe.trainer
+        is_own_reference = self.model.can_switch_off and self.recipe.removable_adapter
         if isinstance(options, Gkd):
-            is_second_model = options.teacher or not self.model.can_switch_off
+            is_second_model = options.teacher or not is_own_reference
             return [self._teacher()] if options.keeps_teacher and is_second_model else []
         resident = []
         for key, base in self.subject.frozen_models.items():
             if key != "trainer.reference" or self.recipe.keeps_reference:
-                resident.append(Resident(self._frozen_count(key), base.spec.quantization, key == "trainer.reference"))
+                resident.append(Resident(self._frozen_count(key), base.spec, key == "trainer.reference"))
         is_named = "reference" in options.frozen_models()
-        if options.needs_reference and self.recipe.keeps_reference and not (is_named or self.model.can_switch_off):
-            resident.append(Resident(self.model, self.recipe.base_model.quantization, is_reference=True))
+        if options.needs_reference and self.recipe.keeps_reference and not (is_named or is_own_reference):
+            resident.append(Resident(self.model, self.recipe.base_model, is_reference=True))
         return resident
 
     def incompatibilities(self, recipe: Recipe) -> list[Conflict]:

@@ -17,6 +17,7 @@ from ftcli.errors import InputError, first_line, listing
 from ftcli.model.adapter_names import AdapterNames
 from ftcli.model.base import ModelInfo, explained, saves_embeddings, trained_rows
 from ftcli.model.loading import has_text_only_class, load_dequantised, load_model
+from ftcli.model.packed.weights import packed_weights, unpack
 from ftcli.model.structure import head_modules, is_on_meta_device, is_within, modules_of, shape_of
 from ftcli.model.targets import (
     adapted_experts,
@@ -164,6 +165,7 @@ def _attach(model: Any, base: ModelInfo, config: Any, key: str) -> Any:
     config.modules_to_save = saved  # peft takes a tied head off the list, and then cannot tie GPT-2's when it loads
     for module in head_modules(model).values():
         module.requires_grad_()
+    unpack(model, [weight for weight in packed_weights(model).values() if weight.requires_grad])
     for parameter in model.parameters():
         if parameter.requires_grad:  # in half precision, small updates would be rounded away
             parameter.data = parameter.data.float()
@@ -177,6 +179,17 @@ def can_switch_off(model: Any, adapter: Lora | ContinuedLora | None) -> bool:
     """
     trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
     return isinstance(adapter, Lora) and all(re.search(r"\.lora_(embedding_)?[AB]\.", name) for name in trained)
+
+
+def beyond_plain_lora(config: Any) -> list[str]:
+    """Returns a phrase for each thing that an adapter with this LoraConfig trains besides LoRA's two matrices."""
+    extras = {
+        "is DoRA": config.use_dora,
+        "trains whole modules": config.modules_to_save,
+        "trains rows of the embedding, for new tokens or a new stop token": config.trainable_token_indices,
+        "trains biases": config.bias != "none" or config.lora_bias,
+    }
+    return [what for what, applies in extras.items() if applies]
 
 
 @contextmanager
@@ -215,7 +228,7 @@ def merged(base: ModelInfo, adapter: Any, weights: dict[str, Tensor], trained_in
 
     A base that was trained quantised has the rounded weights that training saw.
     """
-    if base.spec.quantization:
+    if base.spec.is_rounded:
         model = load_dequantised(base, trained_in, torch.float32)
     else:
         model = load_model(base, torch.float32)
@@ -228,6 +241,14 @@ def merged(base: ModelInfo, adapter: Any, weights: dict[str, Tensor], trained_in
 def lora_layers(module: Any) -> list[Any]:
     """Returns the LoRA layers in a module. Each has a `merge`, which adds its update to the weight that it adapts."""
     return list(modules_of(module, LoraLayer).values())
+
+
+def layers_by_weight(model: Any) -> dict[Tensor, Any]:
+    """Returns each weight that has LoRA, with the layer that adapts it."""
+    return {
+        getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight")): layer
+        for layer in lora_layers(model)
+    }
 
 
 def folded(wrapper: Any, later: Collection[Any] = ()) -> Any:

@@ -22,9 +22,11 @@ from transformers import (
 from ftcli.errors import FtcliError, InputError, RunError, causes, first_line, full_disk, is_out_of_memory
 from ftcli.http_client import status_behind
 from ftcli.model.carrying import base_file
+from ftcli.model.compressed import require_library
 from ftcli.model.heads import REWARD_HEAD, Classifier, Head, config_settings, is_classifier, stored_classes
 from ftcli.model.quantised import CAN_DEQUANTISE, SETTINGS, forget_quantisation, stored_as, stored_settings
 from ftcli.model.structure import is_bidirectional
+from ftcli.model.unpacking import INTEGER_KINDS, PACKED_KINDS
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.trainers import Problem
 
@@ -43,7 +45,7 @@ class ModelInfo:
     warnings: tuple[str, ...] = ()
     new_token_ids: tuple[int, ...] = ()
     grown: bool = False  # `config` has a larger vocabulary than the checkpoint
-    dequantised_from: str | None = None  # how the checkpoint is quantised, if it is loaded at full size
+    dequantised_from: str | None = None  # how the checkpoint is quantised, unless bitsandbytes keeps it so
     quantization_config: dict[str, Any] = field(default_factory=dict)  # as the checkpoint has it
     sees_images: bool = False  # the run gives it images
 
@@ -139,16 +141,22 @@ def _to_dequantise(config: Any, spec: BaseModel, key: str) -> str | None:
     That is None if the checkpoint is not quantised, or if the recipe asks for the same quantisation.
     """
     stored = stored_as(config)
+    if spec.unpack and stored not in PACKED_KINDS:
+        raise InputError(f"{key}.unpack: {spec.name} is not stored in FP8, MXFP4 or int4.\n  Remove the key.")
     if stored in (None, spec.quantization):
         return None
     cause = f"{key}: {spec.name} is quantised as {stored}."
     if stored not in CAN_DEQUANTISE:
         raise InputError(f"{cause}\n  Give the unquantised checkpoint.")
+    if stored in INTEGER_KINDS:
+        require_library(f"{key}: {spec.name}")
     if spec.quantization:
-        fix = f"Remove {key}.quantization"
+        fix = f"Remove {key}.quantization, since the weights are small already."
+        if stored not in PACKED_KINDS:
+            fix = f"Remove {key}.quantization to have the weights dequantised."
         if stored in SETTINGS:
-            fix = f"Set {key}.quantization to {stored}, or remove it"
-        raise InputError(f"{cause}\n  {fix} to have the weights dequantised.")
+            fix = f"Set {key}.quantization to {stored}, or remove it to have the weights dequantised."
+        raise InputError(f"{cause}\n  {fix}")
     forget_quantisation(config)
     return stored
 

@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -65,8 +65,8 @@ def load_report(model: Any) -> LoadReport:
 
 
 @contextmanager
-def accounted_for(base: ModelInfo, language_model: Callable[[], Any]) -> Iterator[None]:
-    """Makes `from_pretrained` check the checkpoint's tensors, and unpack those in FP8 or MXFP4.
+def accounted_for(base: ModelInfo, language_model: Callable[[], Any], keeps_packed: bool = False) -> Iterator[None]:
+    """Makes `from_pretrained` check the checkpoint's tensors, and read those in FP8, MXFP4 or int4.
 
     `language_model` builds the model without weights and with its usual head, which another head may take the place of.
     """
@@ -103,6 +103,9 @@ def accounted_for(base: ModelInfo, language_model: Callable[[], Any]) -> Iterato
         if base.replaces_head:
             output_layer = [name for name, module in model.named_modules() if module is head_of(model)]
             used = {name: tensor for name, tensor in used.items() if not is_within(targets[name].name, output_layer)}
+        for name, weight in used.items():
+            if keeps_packed and isinstance(weight, PackedWeight):
+                used[name] = replace(weight, stays_packed=True)
         result, offloaded = stock(model, used, checkpoint_files, load_config, **options)
         _require_none_unused(result.unexpected_keys, model, base)
         _require_fitting_shapes(result, place)

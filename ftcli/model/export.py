@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,14 @@ from ftcli.model.base import ModelInfo
 from ftcli.model.carrying import INDEX, WEIGHTS
 from ftcli.model.checkpoint import load_report
 from ftcli.model.compatibility import write_for_older_transformers
+from ftcli.model.compressed import compressed, write_settings
+from ftcli.model.grids import Grid, grids_of
 from ftcli.model.heads import Classifier, Embedder, write_embedder
 from ftcli.model.scratch import Scratch, in_chunks
 from ftcli.model.stochastic import round_stochastically
 from ftcli.model.structure import is_bidirectional
 from ftcli.model.vision import save_processor
+from ftcli.recipe.trainers import ServedFormat
 
 SHARD_BYTES = 5 * 10**9
 
@@ -44,6 +48,8 @@ class Exporter:
     stop_ids: list[int]
     trained_in: torch.dtype
     rounds_to_nearest: bool = False  # as the model does when it computes, for a server that must agree with it
+    rounds_for: ServedFormat | None = None  # a whole model's weights are put on this format's grid
+    compresses: bool = False  # and are stored as its codes, for compressed-tensors
     processor: ImageProcessor | None = None  # if it was given images
 
     @property
@@ -77,7 +83,8 @@ class Exporter:
     ) -> None:
         """Writes a plain model to `folder`, from weights that come in parts, so that it is never whole in memory.
 
-        Each part is rounded and copied to `scratch` before the next is asked for.
+        A part is a block's weights, or all the others, as the state dict names them. Each part is rounded and copied to
+        `scratch` before the next is asked for.
         """
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
         tied = self.model.all_tied_weights_keys.items()
@@ -88,9 +95,21 @@ class Exporter:
             names = (name for name in part if name not in left_out)
             return {name: scratch.copy(self._cast_weight(name, part[name], parameters)) for name in names}
 
+        def stored(part: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+            on_grid = {name: part.pop(name) for name in list(part) if self.compresses and name in self.grids}
+            yield from _as_stored(self.model, rounded(part), scratch)
+            if on_grid:
+                grid = self.grids[next(iter(on_grid))]
+                for name, matrix in revert_weight_conversion(self.model, on_grid).items():
+                    _require_finite(name, matrix)
+                    for part_name, tensor in compressed(name, matrix, grid, self.dtype).items():
+                        yield part_name, scratch.copy(tensor)
+
         self._save_whole({}, folder)  # only the config
-        write_shards(self.model, map(rounded, parts), folder, shard_bytes, scratch)
+        write_shards(self.model, chain.from_iterable(map(stored, parts)), folder, shard_bytes)
         self._save_the_rest(folder)
+        if self.compresses:
+            write_settings(self.model, self.grids, folder)
 
     def _save_the_rest(self, folder: Path) -> None:
         """Writes all but the model's weights and config: carried tensors, stop tokens, tokenizer and processor."""
@@ -127,11 +146,23 @@ class Exporter:
 
     def _cast_weight(self, name: str, tensor: Tensor, parameters: dict[str, Tensor]) -> Tensor:
         tensor = tensor.detach().cpu()
+        grid = self.grids.get(name)
+        if grid:
+            return self._rounded(name, grid.rounded(tensor), trained=False)
         fp32_modules = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
         stays_fp32 = any(module in name for module in fp32_modules) or _ending(name) in self._stored_in_fp32
         if stays_fp32 or name not in parameters or not tensor.is_floating_point():
             return tensor
         return self._rounded(name, tensor, parameters[name].requires_grad)
+
+    @cached_property
+    def grids(self) -> dict[str, Grid]:
+        """Returns the grid of each weight that `rounds_for` rounds, by name. An adapter is saved unrounded."""
+        if not self.rounds_for or self.adapter is not None:
+            return {}
+        grids = grids_of(self.model, self.rounds_for)
+        parameters = self.model.named_parameters(remove_duplicate=False)
+        return {name: grids[weight] for name, weight in parameters if weight in grids}
 
     @cached_property
     def _stored_in_fp32(self) -> Collection[str]:
@@ -151,9 +182,7 @@ class Exporter:
         if trained and not self.rounds_to_nearest and self.dtype.itemsize < tensor.itemsize:
             tensor = round_stochastically(tensor, self.dtype, seed=zlib.crc32(name.encode()))
         tensor = tensor.to(self.dtype)
-        if not all(chunk.isfinite().all() for chunk in in_chunks(tensor)):
-            fix = "Lower optimizer.learning_rate, or set trainer.save_dtype to bf16 or fp32."
-            raise RunError(f"{name} is not finite as {self.dtype}, so the model was not saved.\n  {fix}")
+        _require_finite(name, tensor)
         return tensor
 
     def _save_whole(self, weights: dict[str, Tensor], folder: Path) -> None:
@@ -179,19 +208,22 @@ class Exporter:
         config.to_json_file(folder / "generation_config.json")
 
 
+def _require_finite(name: str, tensor: Tensor) -> None:
+    if not all(chunk.isfinite().all() for chunk in in_chunks(tensor)):
+        fix = "Lower optimizer.learning_rate, or set trainer.save_dtype to bf16 or fp32."
+        raise RunError(f"{name} is not finite as {tensor.dtype}, so the model was not saved.\n  {fix}")
+
+
 def _ending(name: str) -> str:
     """Returns the last three parts of a weight's name. Checkpoints and models differ in how their names begin."""
     return ".".join(name.split(".")[-3:])
 
 
-def write_shards(
-    model: Any, parts: Iterable[dict[str, Tensor]], folder: Path, shard_bytes: int, scratch: Scratch
-) -> None:
+def write_shards(model: Any, tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> None:
     """Writes weights to `folder` as safetensors files of about `shard_bytes`, with an index if there are several.
 
-    A part is a block's weights, or all the others, as the state dict names them. No two weights may share storage.
+    No two weights may share storage.
     """
-    tensors = (item for part in parts for item in _as_stored(model, part, scratch))
     shards: dict[Path, list[str]] = {}
     total = 0
     for shard in map(dict, runs_of(tensors, lambda item: item[1].nbytes, shard_bytes)):

@@ -1,10 +1,13 @@
 """Loads a model's weights in the checkpoint's architecture, or builds the model without them."""
 
 import copy
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate import init_empty_weights
@@ -25,6 +28,8 @@ from ftcli.errors import InputError, RunError, listing
 from ftcli.model.base import ModelInfo, explained, hub_options
 from ftcli.model.checkpoint import accounted_for, unreported_missing
 from ftcli.model.heads import Classifier, config_settings
+from ftcli.model.packed.tensor import PackedTensor
+from ftcli.model.packed.weights import pack_token_tables, packed_weights, packing_experts, token_tables, unpack
 from ftcli.model.quantised import (
     correct_cpu_dequantising,
     dequantise,
@@ -36,6 +41,7 @@ from ftcli.model.quantised import (
 )
 from ftcli.model.structure import (
     body_of,
+    expert_count,
     head_modules,
     head_of,
     idle_modules,
@@ -87,22 +93,31 @@ def _keep_weights_still(model: Any) -> None:
         model.config.rescale_every = 0
 
 
-def load_model(base: ModelInfo, dtype: torch.dtype, device: torch.device | None = None) -> Any:
+def load_model(
+    base: ModelInfo, dtype: torch.dtype, device: torch.device | None = None, keeps_packed: bool = False
+) -> Any:
     """Returns the model with its weights on `device`, by default the CPU.
 
     Each weight goes straight to the device, and is quantised there if the recipe asks for that.
+    With `keeps_packed`, a checkpoint's FP8, MXFP4 or int4 weights stay so, and cannot train.
     """
-    model, new_weights = load_weights(base, dtype, device)
+    model, new_weights = load_weights(base, dtype, device, keeps_packed)
     return finish_loading(model, base, new_weights)
 
 
-def load_weights(base: ModelInfo, dtype: torch.dtype, device: torch.device | None = None) -> tuple[Any, list[str]]:
+def load_weights(
+    base: ModelInfo, dtype: torch.dtype, device: torch.device | None = None, keeps_packed: bool = False
+) -> tuple[Any, list[str]]:
     """Loads a checkpoint, without `finish_loading`. Returns the model, and the names of a new head's weights.
 
     It raises an InputError if any other weight is missing from the checkpoint.
     """
     options = _options(base, dtype) | _checkpoint_options(base, device or torch.device("cpu"))
-    with explained(base.spec, base.key), accounted_for(base, partial(_with_usual_head, base, dtype)):
+    with (
+        explained(base.spec, base.key),
+        accounted_for(base, partial(_with_usual_head, base, dtype), keeps_packed),
+        _quantising(base, dtype),
+    ):
         model, report = auto_class(base).from_pretrained(
             base.spec.name, revision=base.spec.revision, output_loading_info=True, **options
         )
@@ -122,6 +137,18 @@ def load_weights(base: ModelInfo, dtype: torch.dtype, device: torch.device | Non
         cause = f"{base.key}: {base.spec.name} has no weights for {names}, which would start random."
         raise InputError(f"{cause}\n  Give a whole {'model' if base.head else 'causal language model'}.")
     return model, new_weights
+
+
+@contextmanager
+def _quantising(base: ModelInfo, dtype: torch.dtype) -> Iterator[None]:
+    """Has loading quantise any stacked experts, and read a weight at a time if the model is to be small."""
+    spec = base.spec
+    with ExitStack() as stack:
+        if spec.quantization or base.dequantised_from:
+            stack.enter_context(patch.dict(os.environ, {ONE_AT_A_TIME: "1"}))
+        if spec.quantization and spec.quantize_experts and expert_count(base.config):
+            stack.enter_context(packing_experts(skeleton(base, dtype), spec.quantization))
+        yield
 
 
 def _with_usual_head(base: ModelInfo, dtype: torch.dtype) -> Any:
@@ -165,10 +192,13 @@ def unquantised_modules(base: ModelInfo) -> list[str]:
 
 
 def finish_loading(model: Any, base: ModelInfo, new_weights: Sequence[str]) -> Any:
-    """Adds embedding rows for any new tokens and starts any new head, in place. Returns the model."""
+    """Adds rows for any new tokens, packs the embeddings if asked, and starts any new head. Returns the model."""
     if base.grown:
+        unpack(model, [table for table in token_tables(model) if isinstance(table, PackedTensor)])
         torch.manual_seed(0)  # new rows are the mean of the old, plus a trace of noise
         model.resize_token_embeddings(base.text_config.vocab_size)
+    if base.spec.quantize_embeddings:
+        pack_token_tables(model)
     _start_head(model, new_weights)
     if isinstance(base.head, Classifier) and not is_bidirectional(base.config):
         _require_last_token_head(model, base)
@@ -180,13 +210,18 @@ def load_dequantised(base: ModelInfo, trained_in: torch.dtype, dtype: torch.dtyp
     model = load_model(base, trained_in)
     if not stored_as(base.config):
         _undo_other_rounding(model, base)
-    dequantise(model, dtype)
+    unpack(model, packed_weights(model).values())
+    if quantised_layers(model):
+        dequantise(model, dtype)
+    elif dtype == torch.float32:
+        model.float()
     return model
 
 
 def _undo_other_rounding(model: Any, base: ModelInfo) -> None:
     """Restores the checkpoint's exact values in all but the language model's quantised layers."""
-    exact = load_model(replace(base, spec=base.spec.model_copy(update={"quantization": None})), base.config.dtype)
+    unrounded = base.spec.model_copy(update={"quantization": None, "quantize_embeddings": False})
+    exact = load_model(replace(base, spec=unrounded), base.config.dtype)
     in_text = text_modules(model)
     for name in quantised_layers(model).keys() - in_text.keys():
         model.set_submodule(name, exact.get_submodule(name))

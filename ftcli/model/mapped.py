@@ -22,6 +22,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from ftcli.model.base import ModelInfo
 from ftcli.model.carrying import stored_tensors
 from ftcli.model.loading import ONE_AT_A_TIME, finish_loading, load_dequantised, load_weights, without_weights
+from ftcli.model.packed.tensor import PackedTensor
 from ftcli.model.scratch import SMALL, Scratch, in_chunks, is_in_a_file
 from ftcli.model.structure import checkpointable_blocks
 
@@ -30,7 +31,7 @@ _WIDE_IN_MEMORY = 1 << 28  # bytes of a weight that is widened for a moment
 
 def load_mapped(base: ModelInfo, trained_in: torch.dtype, scratch: Scratch) -> Any:
     """Returns the model with its weights mapped from files. A quantised model has the rounding that training saw."""
-    if base.spec.quantization:
+    if base.spec.is_rounded:
         with _kept_in_files(scratch, None):
             return _computing_in_fp32(load_dequantised(base, trained_in, trained_in), base, scratch)
     dtype = torch.float32
@@ -67,7 +68,7 @@ def _computing_in_fp32(model: Any, base: ModelInfo, scratch: Scratch) -> Any:
     for parameter in model.parameters():
         if parameter not in inside and parameter.is_floating_point():
             parameter.data = scratch.copy(parameter, torch.float32)
-    if base.spec.quantization or base.dequantised_from:
+    if base.spec.is_rounded or base.dequantised_from:
         _widen_buffers(model, base)
     return model
 
@@ -112,7 +113,7 @@ def _kept_in_files(scratch: Scratch, checkpoint: _Checkpoint | None) -> Iterator
 
     def move(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         weight = parameter.data
-        if weight.is_meta or is_in_a_file(weight):
+        if weight.is_meta or isinstance(weight, PackedTensor) or is_in_a_file(weight):
             return
         is_loaded = getattr(parameter, "_is_hf_initialized", False)  # or its values are still to come
         if checkpoint and is_loaded and weight.dtype == torch.float32:

@@ -12,8 +12,9 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils.quantization_config import BitsAndBytesConfig
 
 from ftcli.errors import InputError
+from ftcli.model.packed.weights import expose_bytes, packed_weights
 from ftcli.model.structure import quantised_layers
-from ftcli.model.unpacking import PACKED_KINDS, is_fp8
+from ftcli.model.unpacking import PACKED_KINDS, integer_kind, is_fp8
 from ftcli.recipe.models import Quantization
 
 SETTINGS: dict[Quantization, dict[str, Any]] = {
@@ -47,12 +48,16 @@ def stored_as(config: Any) -> str | None:
         return str(Quantization.INT8)
     if is_fp8(stored):
         return "fp8"
+    if integer_kind(stored):
+        return integer_kind(stored)
     method = str(stored.get("quant_method", "an unknown kind"))
     family = getattr(config, "model_type", "")
     if method == "mxfp4" and "gpt_oss" not in family:
         return f"mxfp4 for {family}"  # only gpt-oss's layout is known
-    if method in ("compressed-tensors", "modelopt"):  # of which FP8 can be loaded
+    if method in ("compressed-tensors", "modelopt"):  # of which only some kinds can be loaded
         variant = "with transforms" if stored.get("transform_config") else stored.get("format")
+        if variant == "pack-quantized":
+            variant = "not int4 or int8 in groups of adjacent columns"
         return f"{method} ({stored.get('quant_algo') or variant or 'not FP8'})"
     return method
 
@@ -111,15 +116,17 @@ def make_trainable_through(model: nn.Module, dtype: torch.dtype) -> None:
             layer.forward = partial(_int8_forward, layer, dtype)
 
 
-def make_shardable(model: nn.Module) -> None:
-    """Turns each 4-bit weight into an ordinary parameter that holds its codes, so that FSDP can shard it.
+def make_shardable(model: nn.Module, device: torch.device) -> None:
+    """Turns each quantised weight into an ordinary parameter that holds its codes, so that FSDP can shard it.
 
-    Its scales stay whole, with the layer.
+    The scales of an nf4 linear layer stay whole, with the layer.
     """
     # peft's wrappers have the same class names, and no weight.
     layers = [layer for layer in quantised_layers(model).values() if "weight" in layer._parameters]
-    if layers and torch.__version__ < "2.13":  # whose FSDP takes every weight for a floating-point one
-        raise InputError("engine.type: fsdp needs torch 2.13 to shard nf4 weights.\n  Upgrade torch, or use ddp.")
+    if (layers or packed_weights(model)) and torch.__version__ < "2.13":  # whose FSDP takes only floating-point ones
+        fix = "Upgrade torch, or use ddp. For an FP8, MXFP4 or int4 checkpoint, base_model.unpack will do."
+        raise InputError(f"engine.type: fsdp needs torch 2.13 to shard quantised weights.\n  {fix}")
+    expose_bytes(model, device)
     for layer in layers:
         layer.forward = partial(_nf4_forward, layer, layer.weight.quant_state)
         layer.weight = nn.Parameter(layer.weight.data, requires_grad=False)

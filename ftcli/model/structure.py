@@ -216,6 +216,14 @@ def has_stacked_experts(module: nn.Module) -> bool:
     return all(flag in vars(unwrapped(module)) for flag in ("has_gate", "has_bias", "is_transposed"))
 
 
+def has_outputs_in_columns(experts: nn.Module, config: Any) -> bool:
+    """Returns whether a module's stacked weights are [experts, inputs, outputs], as gpt-oss's and Llama 4's are."""
+    if has_stacked_experts(experts):
+        return bool(experts.is_transposed)
+    down = getattr(experts, "down_proj", None)
+    return isinstance(down, Tensor) and shape_of(down)[-1] == setting(config, "hidden_size")
+
+
 def has_module_per_expert(model: nn.Module) -> bool:
     """Returns whether each expert is a separate module, so that ranks which route differently run different modules."""
     return any(name.endswith("experts") for name in modules_of(model, nn.ModuleList | nn.ModuleDict))

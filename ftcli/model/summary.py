@@ -7,6 +7,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils.other import ModulesToSaveWrapper
 
 from ftcli.errors import listing
+from ftcli.model.packed.weights import packed_weights
 from ftcli.model.structure import expert_count, expert_weights, head_modules, modules_of, quantised_layers, shape_of
 
 
@@ -33,8 +34,8 @@ def what_trains(model: Any, token_rows: Sequence[str], is_balanced: bool) -> Ite
     experts = f"The routed experts, {stacked / total:.0%} of the weights,"
     if has_adapter and stacked and not modules_of(model, ParamWrapper):
         yield f"{experts} have no adapter. adapter.experts: true adds one"
-    if stacked and quantised_layers(model):
-        yield f"{experts} are not quantised, since bitsandbytes takes only linear layers"
+    if stacked and quantised_layers(model) and expert_weights(model).keys().isdisjoint(packed_weights(model)):
+        yield f"{experts} are not quantised, since base_model.quantize_experts is false"
     if expert_count(model.config) and not (has_adapter or is_balanced):
         yield "No router balancing loss is applied. trainer.router_balancing adds one"
 

@@ -1,4 +1,4 @@
-"""Unpacks the weights of FP8 and MXFP4 checkpoints. Each value is its code times the scale of its block.
+"""Reads the weights of FP8, MXFP4 and int4 checkpoints. Each value is its code times the scale of its block.
 
 transformers' dequantiser is not used. It knows few spellings of a scale, and takes a block's size to be the matrix's
 size over the number of scales, which is wrong when the last block is cut short.
@@ -7,53 +7,68 @@ size over the number of scales, which is wrong when the last block is cut short.
 import math
 import re
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ftcli.errors import InputError
+from ftcli.model.packed.packing import FP4, INT4, Packing
+from ftcli.model.packed.tensor import PackedTensor
 
 Block = tuple[int, int]  # the rows and columns that share a scale
-PACKED_KINDS = ("fp8", "mxfp4")
+INTEGER_KINDS = ("int4", "w8a16")  # of compressed-tensors
+PACKED_KINDS = ("fp8", "mxfp4", *INTEGER_KINDS)
 _FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 _EXPONENT_TYPES = (torch.uint8, torch.float8_e8m0fnu)  # such a scale is 2 ** (byte - 127)
-_FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 _MX_BLOCK = (1, 32)
-_VALUES_AT_ONCE = 1 << 22
 _ACTIVATION_SCALE = re.compile(r"[._]((input|output|activation|q|k|v|kv|prob)_scale|input_scale_ub|qscale_act)$")
 
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """Holds a weight's codes and scales, and unpacks them when transformers reads `weight[...].to(device, dtype)`."""
+    """Holds a weight's codes and scales in their file, until transformers reads `weight[...].to(device, dtype)`."""
 
-    codes: Tensor  # [..., rows, columns] in FP8, or with two FP4 columns in each byte
+    codes: Tensor  # [..., rows, any]
+    code: str  # what they are, as a Packing names it
+    columns: int
     scales: Tensor  # [..., blocks down, blocks across]
     block: Block
+    zeros: Tensor | None = None  # of the scales' shape
     is_transposed: bool = False  # the model holds it as [..., columns, rows]
     is_read_by_transformers: bool = True  # its dequantiser is known to give the same values
+    stays_packed: bool = False
 
     def __getitem__(self, _: Any) -> "PackedWeight":
         return self
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
-        """Returns the weight. It is computed in fp32, a few rows at a time."""
-        *stack, rows, columns = _unpacked_shape(self.codes)
-        shape = (columns, rows) if self.is_transposed else (rows, columns)
-        weight = torch.empty(*stack, *shape, dtype=dtype or torch.float32, device=device)
-        block_of_row = torch.arange(rows, device=device) // self.block[0]
-        block_of_column = torch.arange(columns, device=device) // self.block[1]
-        step = max(1, _VALUES_AT_ONCE // columns)
-        for index in product(*map(range, stack)):
-            matrix = weight[index].T if self.is_transposed else weight[index]
-            scales = _scale_values(self.scales[index]).to(device)
-            for start in range(0, rows, step):
-                chunk = slice(start, start + step)
-                values = _code_values(self.codes[index][chunk].to(device))
-                matrix[chunk] = values * scales[block_of_row[chunk]][:, block_of_column]
-        return weight
+        """Returns the weight on the device: as a PackedTensor if it stays packed, and else unpacked."""
+        height, width = self.block
+        scales = self.scales.view(torch.float8_e8m0fnu) if self.scales.dtype == torch.uint8 else self.scales
+        if width == 1 and height > 1 and self.code != FP4:  # a scale for each column
+            across = self.codes.mT, self.code, self.codes.shape[-2], scales.mT, (1, height)
+            return PackedWeight(*across, is_transposed=True, stays_packed=self.stays_packed).to(device, dtype)
+        if self.code == INT4:
+            width += -width % 8  # a row that is one group ends with a whole word
+        packing = Packing(self.code, self.columns, width, scales.dtype, self.zeros is not None)
+        block_of_row = torch.arange(self.codes.shape[-2]) // height
+        zeros = None if self.zeros is None else self.zeros[..., block_of_row, :]
+        rows = packing.join(self.codes, scales[..., block_of_row, :], zeros).to(device)
+        weight = PackedTensor(rows, packing, dtype or torch.float32, self.is_transposed)
+        return weight if self.stays_packed else weight.unpacked()
+
+
+def integer_kind(settings: dict[str, Any]) -> str | None:
+    """Returns int4 or w8a16 for a compressed-tensors config whose integers need only their scales and zero points."""
+    if settings.get("quant_method") != "compressed-tensors" or settings.get("format") != "pack-quantized":
+        return None
+    schemes = _weight_schemes(settings)
+    is_reordered = any(scheme.get("actorder") in (True, "group", "dynamic") for scheme in schemes)
+    kinds = {(scheme.get("type"), scheme.get("num_bits")) for scheme in schemes}
+    if is_reordered or settings.get("transform_config") or not kinds or not kinds <= {("int", 4), ("int", 8)}:
+        return None
+    return "int4" if ("int", 4) in kinds else "w8a16"
 
 
 def is_fp8(settings: dict[str, Any]) -> bool:
@@ -67,10 +82,23 @@ def is_fp8(settings: dict[str, Any]) -> bool:
     return method in ("fp8", "mxfp8", "fbgemm_fp8")
 
 
+def bytes_per_weight(settings: dict[str, Any]) -> float:
+    """Returns the memory that a weight of such a checkpoint takes, with its share of the scales."""
+    if settings["quant_method"] == "mxfp4":
+        return 0.5 + 1 / 32
+    schemes = _weight_schemes(settings)
+    code_bytes = max((scheme["num_bits"] / 8 for scheme in schemes), default=1)
+    scale_bytes = 4 if is_fp8(settings) else 2 + any(not scheme.get("symmetric", True) for scheme in schemes)
+    group = min((width for _, width in _declared_blocks(settings)), default=math.inf)
+    return float(code_bytes + scale_bytes / group)
+
+
 def with_packed_weights(
     tensors: dict[str, Tensor], settings: dict[str, Any], place: str
 ) -> dict[str, Tensor | PackedWeight]:
     """Returns the tensors with each pair of codes and scales as one weight. `place` names the model in errors."""
+    if integer_kind(settings):
+        return _with_integer_weights(tensors, settings, place)
     joined: dict[str, Tensor | PackedWeight] = dict(tensors)
     for name, codes in tensors.items():
         if name.endswith("_blocks") and settings.get("quant_method") == "mxfp4":
@@ -96,6 +124,58 @@ def with_packed_weights(
     return joined
 
 
+def _with_integer_weights(
+    tensors: dict[str, Tensor], settings: dict[str, Any], place: str
+) -> dict[str, Tensor | PackedWeight]:
+    """Joins the tensors that compressed-tensors stores for each layer: its words, shape, scales and zero points."""
+    joined: dict[str, Tensor | PackedWeight] = dict(tensors)
+    for name in [name.removesuffix("_packed") for name in tensors if name.endswith("weight_packed")]:
+        parts = [f"{name}_{part}" for part in ("packed", "shape", "scale", "zero_point")]
+        words, shape, scales, zeros = map(tensors.get, parts)
+        weight = None
+        if words is not None and shape is not None and scales is not None and name not in tensors:
+            weight = _integer_weight(words, shape.tolist(), scales, zeros, settings)
+        if weight is None:
+            cause = f"{place}: the tensors of {name} are incomplete, or do not fit its quantization_config."
+            raise InputError(f"{cause}\n  Give a whole checkpoint, or the unquantised one.")
+        for part in parts:
+            joined.pop(part, None)
+        joined[name] = weight
+    return joined
+
+
+def _integer_weight(
+    words: Tensor, shape: list[int], scales: Tensor, zeros: Tensor | None, settings: dict[str, Any]
+) -> PackedWeight | None:
+    """Returns a weight whose integers are packed in int32 words, or None unless exactly one scheme describes it."""
+    from compressed_tensors.compressors import unpack_from_int32
+
+    if words.dtype != torch.int32 or words.ndim != 2 or len(shape) != 2 or shape[0] != len(words):
+        return None
+    rows, columns = shape
+    fitting = set()
+    for scheme in _weight_schemes(settings):
+        bits = scheme["num_bits"]
+        group = scheme.get("group_size") or -1
+        group = columns if group < 0 else min(group, columns)
+        has_shapes = (*scales.shape, words.shape[1]) == (
+            rows,
+            math.ceil(columns / group),
+            math.ceil(columns * bits / 32),
+        )
+        if has_shapes and (group == columns or group % 8 == 0) and (zeros is not None or scheme.get("symmetric", True)):
+            fitting.add((bits, group))
+    if len(fitting) != 1:
+        return None
+    ((bits, group),) = fitting
+    if zeros is not None and zeros.dtype == torch.int32:
+        zeros = unpack_from_int32(zeros, bits, scales.shape, packed_dim=0)
+    if zeros is not None and (zeros.dtype, zeros.shape) != (torch.int8, scales.shape):
+        return None
+    codes, code = (words, INT4) if bits == 4 else (unpack_from_int32(words, bits, torch.Size(shape)), "int8")
+    return PackedWeight(codes, code, columns, scales, (1, group), zeros, is_read_by_transformers=False)
+
+
 def only_serves_rounding(name: str, tensor: Tensor | PackedWeight) -> bool:
     """Returns whether a stored tensor is one that the weights do not need.
 
@@ -116,7 +196,7 @@ def _mxfp4(blocks: Tensor, scales: Tensor) -> PackedWeight | None:
     """Returns gpt-oss's stacked experts, which are stored as [experts, outputs, blocks, 16 bytes]."""
     if blocks.ndim != 4 or blocks.shape != (*scales.shape, 16) or {blocks.dtype, scales.dtype} != {torch.uint8}:
         return None
-    return PackedWeight(blocks.flatten(2), scales, _MX_BLOCK, is_transposed=True)
+    return PackedWeight(blocks.flatten(2), FP4, 32 * scales.shape[-1], scales, _MX_BLOCK, is_transposed=True)
 
 
 def _fp8_weight(codes: Tensor, scales: Tensor, scale_name: str, settings: dict[str, Any]) -> PackedWeight | None:
@@ -154,7 +234,8 @@ def _fp8_weight(codes: Tensor, scales: Tensor, scale_name: str, settings: dict[s
     has_usual_names = settings["quant_method"] == "fp8" and scale_name.endswith(".weight_scale_inv")
     is_usual = has_usual_names and not stack and rows % block[0] == columns % block[1] == 0
     is_usual &= len(scales) == 1 or block[0] > 1  # a flat list of scales for rows would be misread
-    return PackedWeight(codes, scales.expand(*stack, -1, -1), block, is_read_by_transformers=is_usual)
+    code = FP4 if codes.dtype == torch.int8 else str(codes.dtype).removeprefix("torch.")
+    return PackedWeight(codes, code, columns, scales.expand(*stack, -1, -1), block, is_read_by_transformers=is_usual)
 
 
 def _declared_blocks(settings: dict[str, Any]) -> list[Block]:
@@ -175,20 +256,6 @@ def _unpacked_shape(codes: Tensor) -> tuple[int, ...]:
     if codes.is_floating_point():
         return codes.shape
     return (*codes.shape[:-1], 2 * codes.shape[-1])  # a byte holds two FP4 values
-
-
-def _code_values(codes: Tensor) -> Tensor:
-    if codes.is_floating_point():
-        return codes.float()
-    pairs = codes.view(torch.uint8).int()
-    nibbles = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)  # the low half of a byte comes first
-    return torch.tensor(_FP4_VALUES, device=codes.device)[nibbles]
-
-
-def _scale_values(scales: Tensor) -> Tensor:
-    if scales.dtype == torch.uint8:
-        scales = scales.view(torch.float8_e8m0fnu)
-    return scales.float()
 
 
 def _described(tensor: Tensor) -> str:

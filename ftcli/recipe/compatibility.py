@@ -77,6 +77,10 @@ RENAMED_EXPERT_LORA = Feature("LoRA on experts that transformers renames", "adap
 FP32_ADAPTER_ON_GPU = Feature("an adapter in fp32 on a GPU", "trainer.precision", _FOUND_ELSEWHERE)
 QUANTISATION = Feature("quantisation", "base_model.quantization")
 INT8 = Feature("int8", "base_model.quantization", _is("int8"))
+INT8_EMBEDDINGS = Feature("embeddings in 8 bits", "base_model.quantize_embeddings")
+ROUNDED_BASE = Feature("a base that ftcli quantises", "base_model.quantization base_model.quantize_embeddings")
+QUANTIZE_FOR = Feature("training for a quantised format", "trainer.quantize_for")
+FOR_GGUF = Feature("training for q4_0 or q8_0", "trainer.quantize_for", _FOUND_ELSEWHERE)
 SHARDED_NF4 = Feature("nf4 on fsdp", "engine.type", _FOUND_ELSEWHERE)
 
 # Models
@@ -88,6 +92,7 @@ DEQUANTISED = Feature("a checkpoint that is dequantised", "base_model", _FOUND_E
 # Trainers and optimizers
 KTO = Feature("kto", "trainer.type", _is("kto"))
 REWARD_MODEL = Feature("a reward model", "trainer.type", _is("reward"))
+ANY_HEAD = Feature("a model that writes no text", "trainer.type", _is("reward", "classify", "rerank", "embed"))
 EMBED = Feature("embed", "trainer.type", _is("embed"))
 GKD = Feature("gkd", "trainer.type", _is("gkd"))
 GRPO = Feature("grpo", "trainer.type", _is("grpo"))
@@ -193,6 +198,22 @@ INCOMPATIBLE = (
     Incompatibility(DEEPSPEED, QUANTISATION, Limit.FTCLI, *_ONLY_NF4),
     Incompatibility(FSDP, INT8, Limit.FTCLI, "fsdp cannot shard int8 weights", "Use nf4 with fsdp, or the ddp engine."),
     Incompatibility(SHARDED_NF4, DORA, Limit.FTCLI, *_ONLY_NF4),
+    Incompatibility(INT8_EMBEDDINGS, FULL_TUNING, Limit.METHOD,
+        "is for frozen embeddings, and here they train", "Add adapter: {type: lora}, or remove this key."),
+    Incompatibility(INT8_EMBEDDINGS, DEEPSPEED, Limit.FTCLI,
+        "packs weights, which deepspeed cannot hold", "Remove it, or use the ddp or fsdp engine."),
+    Incompatibility(INT8_EMBEDDINGS, VLLM, Limit.VLLM,
+        "rounds weights that vLLM would load whole", "Remove it, or sample with the ftcli engine."),
+    Incompatibility(ROUNDED_BASE, QUANTIZE_FOR, Limit.FTCLI,
+        "cannot be used with trainer.quantize_for, which holds the weights at full size", "Remove one of the two."),
+    Incompatibility(QUANTIZE_FOR, SHARDING, Limit.FTCLI,
+        "keeps the whole model on each device", "Remove it, or use the ddp engine."),
+    Incompatibility(QUANTIZE_FOR, DORA, Limit.FTCLI, "works only with plain LoRA", "Remove one of the two."),
+    Incompatibility(QUANTIZE_FOR, EMBEDDING_LORA, Limit.FTCLI,
+        "does not work with LoRA on the embedding or head", "Name those in adapter.modules_to_save instead."),
+    Incompatibility(QUANTIZE_FOR, ANY_HEAD, Limit.FTCLI, "is for models that write text", "Remove it."),
+    Incompatibility(QUANTIZE_FOR, VLLM, Limit.FTCLI,
+        "rounds weights that vLLM would be sent unrounded", "Sample with the ftcli engine."),
     Incompatibility(ADAPTER_DROPOUT, EXPERT_LORA, Limit.PEFT, *_NOT_ON_EXPERTS),
     Incompatibility(DORA, EXPERT_LORA, Limit.PEFT, *_NOT_ON_EXPERTS),
     Incompatibility(ROUTER_BALANCING, ADAPTER, Limit.METHOD,
@@ -211,7 +232,7 @@ INCOMPATIBLE = (
     Incompatibility(COMPACT, ADAPTER, Limit.METHOD,
         "is for full fine-tuning, and an adapter's state is small already", "Remove it, or adapter."),
     Incompatibility(COMPACT, NOT_BF16, Limit.METHOD,
-        "holds the weights in bf16, and this run does not compute in it", "Remove it, or set trainer.precision to bf16."),
+        "needs a run that computes in bf16", "Remove it, or set trainer.precision to bf16."),
     Incompatibility(COMPACT, WHOLE_TENSOR_OPTIMIZER, Limit.FTCLI,
         "works with adamw and sgd", "Remove it, or optimizer.type."),
     Incompatibility(COMPACT, SHARDING, Limit.FTCLI,
@@ -239,6 +260,8 @@ INCOMPATIBLE = (
 
     # Images
     Incompatibility(IMAGES, REWARD_MODEL, Limit.FTCLI, "reward cannot train on images", "Use sft, dpo, kto or grpo."),
+    Incompatibility(FOR_GGUF, IMAGES, Limit.FTCLI,
+        "is for a GGUF file, which would have no vision tower", "Write int4 or fp8."),
     Incompatibility(IMAGES, GKD, Limit.FTCLI, "gkd cannot train on images", "Use sft, dpo, kto or grpo."),
     Incompatibility(IMAGES, AGENT, Limit.FTCLI,
         "an agent cannot be given images", "Remove trainer.tools and trainer.environment."),
@@ -385,6 +408,8 @@ def _implied_features(recipe: Recipe) -> dict[Feature, list[str]]:
     features = {}
     if recipe.engine.type == "fsdp" and recipe.base_model.quantization == "nf4":
         features[SHARDED_NF4] = ["engine.type"]
+    if recipe.trainer.quantize_for and recipe.trainer.quantize_for.is_gguf:
+        features[FOR_GGUF] = ["trainer.quantize_for"]
     if recipe.trainer.needs_reference or recipe.trainer.type == "grpo":
         features[LOG_RATIOS] = ["trainer.type"]
     if isinstance(recipe.trainer, Gkd):

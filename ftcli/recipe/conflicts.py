@@ -76,6 +76,10 @@ def _models(recipe: Recipe) -> Iterator[Conflict]:
     for key, spec in recipe.model_specs().items():
         if spec.is_local and spec.revision:
             yield Conflict(f"{key}.revision", "has no effect on a local folder", _REMOVE)
+        if not spec.quantization:
+            yield from _if_set(spec, key, ("quantize_experts",), "without quantization")
+    if recipe.trainer.quantize_for and not recipe.adapter and recipe.trainer.save_dtype not in ("auto", "fp32"):
+        yield Conflict("trainer.save_dtype", "would round the weights of quantize_for a second time", _REMOVE)
     if recipe.trainer.train_vision != TrainVision.NONE and isinstance(recipe.adapter, ContinuedLora):
         yield Conflict("trainer.train_vision", "has no effect: a saved adapter brings its own layers", _REMOVE)
 
@@ -129,7 +133,7 @@ def _gkd(trainer: Gkd) -> Iterator[Conflict]:
     if not trainer.teacher:
         yield from _if_set(trainer, "trainer", ("teacher_tokenizer",), "when the student is its own teacher")
     elif trainer.teacher_server:
-        names = ("quantization", "unused_tensors")
+        names = ("quantization", "quantize_embeddings", "unpack", "unused_tensors")
         yield from _if_set(trainer.teacher, "trainer.teacher", names, "on a teacher that a server runs")
 
 

@@ -36,6 +36,12 @@ class BaseModel(Section):
     """A branch, tag or commit on the Hub."""
     quantization: Quantization | None = None
     """Hold the frozen linear layers in 4 or 8 bits, through bitsandbytes. With an adapter, nf4 is QLoRA."""
+    quantize_experts: bool = True
+    """With quantization: round the routed experts of a mixture too. They are most of its weights."""
+    quantize_embeddings: bool = False
+    """Hold the frozen embedding and head in 8 bits, which matters for a large vocabulary."""
+    unpack: bool = False
+    """Unpack an FP8, MXFP4 or int4 checkpoint once, when it is loaded. That takes more memory and less time."""
     trust_remote_code: bool = False
     """Allow Python code that comes with the model to run."""
     unused_tensors: Literal["error", "carry"] = "error"
@@ -44,6 +50,21 @@ class BaseModel(Section):
     @property
     def is_local(self) -> bool:
         return os.path.isabs(self.name)
+
+    @property
+    def is_rounded(self) -> bool:
+        """Returns whether these options round any of the checkpoint's weights."""
+        return bool(self.quantization or self.quantize_embeddings)
+
+    @property
+    def rounding(self) -> str | None:
+        """Returns how these options round the weights, in words that tell cached results apart."""
+        parts = {
+            str(self.quantization): self.quantization,
+            "experts": self.quantization and self.quantize_experts,
+            "embeddings": self.quantize_embeddings,
+        }
+        return " ".join(filter(parts.get, parts)) or None
 
     def at(self, folder: Path) -> "BaseModel":
         """Returns these options for an unquantised copy of the model that was saved in `folder`."""

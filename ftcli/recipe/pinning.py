@@ -33,6 +33,8 @@ def _with_values(recipe: Recipe, new: dict[tuple[str, ...], Any]) -> Recipe:
         *section, name = key
         if name == "match":
             return bool(values[*section, "where"])
+        if name == "quantize_experts":
+            return bool(values[*section, "quantization"])
         if name == "beta":
             return recipe.trainer.type == "gkd"
         if name == "parser":

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from ftcli.recipe.data import Data, Preprocessing, Source
 from ftcli.recipe.evaluation import FAMILY_OF, Evaluation, Function, GeneralLoss
-from ftcli.recipe.models import Adapter, BaseModel, ContinuedLora, NamedModel
+from ftcli.recipe.models import Adapter, BaseModel, ContinuedLora, Lora, NamedModel
 from ftcli.recipe.optimizers import AdamW, Optimizer
 from ftcli.recipe.rewards import Python, file_of
 from ftcli.recipe.trainers import Sft, Trainer
@@ -142,6 +142,17 @@ class Recipe(Section):
     def has_fp32_weights(self) -> bool:
         """Returns whether the model's own weights are held in fp32, whatever type it computes in."""
         return not self.adapter and self.optimizer.compact is not True
+
+    @property
+    def keeps_base_packed(self) -> bool:
+        """Returns whether the policy's weights stay in the 4 or 8 bits in which a checkpoint may have them."""
+        needs_whole = self.base_model.unpack or self.trainer.quantize_for or self.engine.type == "deepspeed"
+        return bool(self.adapter) and not needs_whole
+
+    @property
+    def removable_adapter(self) -> Lora | ContinuedLora | None:
+        """Returns the adapter, unless the base's weights come to depend on it, as they do under `quantize_for`."""
+        return None if self.trainer.quantize_for else self.adapter
 
     @property
     def has_8bit_moments(self) -> bool:

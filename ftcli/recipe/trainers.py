@@ -137,6 +137,19 @@ class Precision(StrEnum):
 SaveType = Literal[Precision.AUTO, Precision.FP32, Precision.BF16, Precision.FP16]
 
 
+class ServedFormat(StrEnum):
+    """Names a quantised format whose rounding needs no search: two of llama.cpp's, and two of compressed-tensors'."""
+
+    Q4_0 = "q4_0"
+    Q8_0 = "q8_0"
+    INT4 = "int4"
+    FP8 = "fp8"
+
+    @property
+    def is_gguf(self) -> bool:
+        return self in (ServedFormat.Q4_0, ServedFormat.Q8_0)
+
+
 class TrainVision(StrEnum):
     """Says which of the weights that images pass through are trained."""
 
@@ -213,6 +226,8 @@ class Common(Section):
     """Recompute layers in the backward pass; auto does where needed. tiled and offloaded save more on long rows."""
     precision: Precision = Precision.AUTO
     """The arithmetic; auto is the fastest of fp32, bf16 and fp16 here. fp8 is bf16 with the large products in FP8."""
+    quantize_for: ServedFormat | None = None
+    """Train with the weights rounded as this format has them: q4_0 or q8_0 for llama.cpp, int4 or fp8 for vLLM."""
     router_balancing: Annotated[float, Field(ge=0)] = 0
     """The weight of a loss that spreads tokens evenly over the experts, in full fine-tuning; 0.001 is usual."""
     tf32: bool = False

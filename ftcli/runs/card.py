@@ -12,7 +12,7 @@ from ftcli.model.export import Exporter
 from ftcli.model.heads import Classifier, Embedder
 from ftcli.model.loading import auto_class, needs_eager_attention, unquantised_modules
 from ftcli.model.quantised import SETTINGS, stored_as
-from ftcli.model.structure import is_bidirectional
+from ftcli.model.structure import expert_count, is_bidirectional
 from ftcli.recipe.data import Task
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Problem
@@ -99,14 +99,22 @@ def loading_code(recipe: Recipe, exporter: Exporter) -> str:
         options += ', attn_implementation="eager"'
     variable, reader = ("processor", "AutoProcessor") if exporter.processor else ("tokenizer", "AutoTokenizer")
     imports = f"from transformers import {auto}, {reader}"
-    if exporter.saves_adapter and load_report(exporter.model).is_read_by_transformers:
+    if exporter.saves_adapter and _is_base_stock(recipe, exporter.model):
         lines = _adapter_code(recipe, exporter, imports, options)
     else:
         folder = 'folder = "."'
         if exporter.saves_adapter:
-            folder = 'folder = "merged"  # from `ftcli export RUN -o merged`: transformers may misread this base'
+            folder = 'folder = "merged"  # from `ftcli export RUN -o merged`: transformers may load another base'
         lines = [imports, "", folder, f"model = {auto}.from_pretrained(folder{options})"]
     return "\n".join([*lines, f"{variable} = {reader}.from_pretrained(folder{trust})"])
+
+
+def _is_base_stock(recipe: Recipe, model: Any) -> bool:
+    """Returns whether transformers is known to load the base with the weights that the adapter was trained on."""
+    spec = recipe.base_model
+    has_rounded_experts = spec.quantization and spec.quantize_experts and expert_count(model.config)
+    is_rounded_by_ftcli = has_rounded_experts or spec.quantize_embeddings or recipe.trainer.quantize_for
+    return load_report(model).is_read_by_transformers and not is_rounded_by_ftcli
 
 
 def _adapter_code(recipe: Recipe, exporter: Exporter, imports: str, options: str) -> list[str]:

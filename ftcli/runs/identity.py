@@ -22,6 +22,7 @@ _FREE_KEYS = (
     "trackers",
     "base_model.revision",
     "base_model.trust_remote_code",
+    "base_model.unpack",
     "adapter.path",
     "data.on_error",
     "trainer.chord.expert.path",

@@ -20,6 +20,7 @@ from ftcli.serving.requests import Answer, Request
 CONVERTER = "convert_hf_to_gguf.py"
 LORA_CONVERTER = "convert_lora_to_gguf.py"
 QUANTISER = "llama-quantize"
+IMPORTANCE = "llama-imatrix"
 SERVER = "llama-server"
 _RUN_CONVERTER = Path(__file__).with_name("run_converter.py")
 _NEWER = "A newer llama.cpp may know this model. Otherwise serve --format transformers."
@@ -27,11 +28,22 @@ _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _NEED_AN_IMPORTANCE_MATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s")
 
 
+def searches(kind: str) -> bool:
+    """Returns whether a GGUF type searches for its scales, which an importance matrix then guides."""
+    return kind.startswith("iq") or "_k" in kind
+
+
+def needs_importance(kind: str) -> bool:
+    """Returns whether llama-quantize refuses to make this type without an importance matrix."""
+    return kind in _NEED_AN_IMPORTANCE_MATRIX
+
+
 class Metadata(NamedTuple):
     """This is what a GGUF file gets in place of the converter's guesses."""
 
     values: dict[str, Any]
     visible_ids: list[int]  # special tokens that a server must show in an answer
+    exact_type: str | None = None  # q4_0 or q8_0, for weights that are rounded to it already
 
     def as_overrides(self) -> str:
         """Returns the numbers and switches among the values, as llama-server's --override-kv takes them."""
@@ -84,12 +96,9 @@ class LlamaCpp:
             raise InputError(f"llama.cpp's converter needs sentencepiece and protobuf.\n  {fix}")
 
     def require_quantization(self, kind: str) -> None:
-        """Raises unless llama-quantize has this `kind`, given in lower case, and needs no importance matrix for it."""
+        """Raises unless llama-quantize has this `kind`, given in lower case."""
         usage = subprocess.run([self.require(QUANTISER), "--help"], capture_output=True, text=True, check=False)
         known = [name.lower() for name in re.findall(r"^\s*\d+\s+or\s+(\w+)", usage.stdout, re.MULTILINE)]
-        if kind in _NEED_AN_IMPORTANCE_MATRIX:
-            fix = f"Export without --quantize, then run llama-imatrix and {QUANTISER} on that file."
-            raise InputError(f"--quantize: {kind} needs an importance matrix.\n  {fix}")
         if known and kind not in known:
             fix = did_you_mean(kind, known) or "Write q8_0, q6_k, q5_k_m or q4_k_m."
             raise InputError(f"--quantize: llama.cpp has no {kind}.\n  {fix}")
@@ -110,10 +119,23 @@ class LlamaCpp:
         """Makes a GGUF file of a peft folder. Of `base`, only the config is read."""
         self._run_script(LORA_CONVERTER, [adapter, "--base", base, "--outfile", file, "--outtype", dtype], work)
 
-    def quantise(self, source: Path, file: Path, kind: str, work: Path) -> None:
-        """Writes a quantised copy of a GGUF file."""
+    def measure_importance(self, model: Path, text: str, chunk: int, work: Path) -> str:
+        """Runs a GGUF model on the text, `chunk` tokens at a time. Returns its importance matrix's name in `work`.
+
+        The quantised file records this name and the text's, so neither has a path.
+        """
+        rows, matrix = "training-rows.txt", "importance.gguf"
+        (work / rows).write_text(text, encoding="utf-8")
+        flags = ["--ctx-size", str(chunk), "--parse-special", "--no-escape", "--no-ppl"]
+        command: Command = [self.require(IMPORTANCE), "--model", model, "--file", rows, "--output", matrix, *flags]
+        run_tool(IMPORTANCE, command, work, "Write q8_0 or q4_0, or use a llama.cpp as new as its converter.")
+        return matrix
+
+    def quantise(self, source: Path, file: Path, kind: str, importance: str | None, work: Path) -> None:
+        """Writes a quantised copy of a GGUF file. `importance` names an importance matrix in `work`."""
+        flags = ["--imatrix", importance] if importance else []
         fix = "Choose another --quantize, or a llama.cpp as new as its converter."
-        run_tool(QUANTISER, [self.require(QUANTISER), source, file, kind], work, fix)
+        run_tool(QUANTISER, [self.require(QUANTISER), *flags, source, file, kind], work, fix)
 
     def _run_script(self, script: str, arguments: Command, work: Path, metadata: Metadata = NO_METADATA) -> str:
         """Runs a converter through run_converter.py, and returns what it printed."""
@@ -137,6 +159,10 @@ class LlamaServer:
     """This asks a running llama-server what it makes of a prompt."""
 
     server: Server
+
+    @property
+    def url(self) -> str:
+        return f"http://{LOOPBACK}:{self.server.port}/v1"
 
     def tokens(self, request: Request, is_chat: bool) -> list[int]:
         """Returns the token ids that the server would give the model for a request."""

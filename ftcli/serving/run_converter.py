@@ -31,6 +31,27 @@ def correct_metadata(gguf: Any, values: dict[str, Any], visible_ids: list[int]) 
     gguf.GGUFWriter.write_header_to_file = corrected
 
 
+def store_exactly(gguf: Any, kind: str) -> None:
+    """Makes every GGUF writer store each fp32 matrix as `kind`, or else as q8_0, if that holds it exactly.
+
+    Any other matrix stays in fp32. So the file has the given weights, however the converter has renamed them.
+    """
+    add_tensor = gguf.GGUFWriter.add_tensor
+    types = gguf.GGMLQuantizationType
+
+    def quantising(writer: Any, name: str, tensor: Any, raw_dtype: Any = None, **options: Any) -> None:
+        if raw_dtype == types.F32 and len(tensor.shape) > 1 and tensor.shape[-1] % 32 == 0:
+            values = gguf.LazyNumpyTensor.to_eager(tensor)
+            for candidate in dict.fromkeys([types[kind.upper()], types.Q8_0]):
+                codes = gguf.quantize(values, candidate)
+                if (gguf.dequantize(codes, candidate) == values).all():
+                    tensor, raw_dtype = codes, candidate
+                    break
+        add_tensor(writer, name, tensor, raw_dtype=raw_dtype, **options)
+
+    gguf.GGUFWriter.add_tensor = quantising
+
+
 def leave_out_prediction_layers(conversion: Any) -> None:
     """Drops the layers for multi-token prediction, which training did not tune and older servers cannot load.
 
@@ -47,10 +68,16 @@ def leave_out_prediction_layers(conversion: Any) -> None:
 
 
 def main(corrections: str, script: str, *arguments: str) -> None:
-    """Runs the converter `script` with its `arguments`. `corrections` is a JSON file for `correct_metadata`."""
+    """Runs the converter `script` with its `arguments`. `corrections` is a JSON file of a `Metadata`."""
     source = Path(script).resolve().parent
     sys.path[:0] = [str(source), str(source / "gguf-py")]
-    correct_metadata(import_module("gguf"), **json.loads(Path(corrections).read_bytes()))
+    gguf = import_module("gguf")
+    metadata = json.loads(Path(corrections).read_bytes())
+    kind = metadata.pop("exact_type")
+    if kind:
+        store_exactly(gguf, kind)
+        metadata["values"]["general.file_type"] = int(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
+    correct_metadata(gguf, **metadata)
     if (source / "conversion").is_dir():  # earlier converters are one file, and write no such layers for Qwen
         leave_out_prediction_layers(import_module("conversion"))
     sys.argv = [script, *arguments]

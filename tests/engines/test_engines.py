@@ -13,6 +13,7 @@ import torch
 import vision
 from conftest import JUDGED, QUERIES, REWARDS, TIMES, Project
 from families import shrunk_model
+from packed_checkpoints import KINDS
 from safetensors.torch import load_file
 from toys import EOS, assert_same_tensors, long_rope, multimodal, save_for_head, save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForCausalLM
@@ -204,10 +205,15 @@ OPTIMIZERS = {
     "muon-lora-plus": ("tied", [*MUON, *LORA, "adapter.lora_plus=4"], ["zero2", *SHARDED]),
     "adafactor": ("untied", ADAFACTOR, ["zero1", *SHARDED]),
 }
+EXPERTS_IN_NF4 = ["adapter.experts=true", "base_model.quantization=nf4"]
 CASES |= OPTIMIZERS | {
     "dora": ("untied", [*SGD, "adapter={r: 3, dora: true, target_modules: [v_proj, up_proj]}"], SHARDED),
     "saved": ("tied", [*SGD, "adapter={target_modules: [v_proj], modules_to_save: [lm_head, norm]}"], SHARDED),
     "qlora": ("fused", [*SGD, *LORA, "base_model.quantization=nf4"], ["fsdp"]),
+    "qlora-experts": ("experts", [*SGD, *LORA, *EXPERTS_IN_NF4, *GKD], ["fsdp"]),
+    "packed": ("packed", [*SGD, *LORA, "adapter.experts=true", *RECOMPUTE], ["fsdp", "fsdp-offload", "zero3"]),
+    "packed-tables": ("tied", [*SGD, *LORA, "base_model.quantize_embeddings=true", *TRAINERS["dpo"]], ["fsdp"]),
+    "quantize-for": ("experts", [*SGD, *LORA, "trainer.quantize_for=fp8", "trainer.max_steps=1"], ["ddp"]),
     "offloaded": ("untied", [*SGD, "trainer.activation_checkpointing=offloaded"], SHARDED),
     "team": ("deep", SGD, ["ddp-team", "zero3-team"]),
     "team-balancing": ("sinks", [*SGD, "trainer.router_balancing=0.5"], ["ddp-team", "fsdp-team"]),
@@ -219,6 +225,7 @@ HALF = {
     "bf16-muon_clip": ("untied", [*MUON_CLIP, "trainer.precision=bf16"], ["zero2", "zero3-kept", *SHARDED]),
     "bf16-full": ("untied", [*SGD, "trainer.precision=bf16"], PLAIN),
     "bf16-qlora": ("untied", [*SGD, *LORA, "base_model.quantization=nf4", "trainer.precision=bf16"], ["fsdp-team"]),
+    "bf16-compact": ("untied", [*SGD, "trainer.precision=bf16", "optimizer.compact=true"], ["ddp"]),
     "bf16-lora": ("untied", [*SGD, *LORA, "trainer.precision=bf16"], ["zero2", *SHARDED]),
     "fp16-lora": ("untied", [*SGD, *LORA, "trainer.precision=fp16"], ["ddp", "fsdp"]),
 }
@@ -294,6 +301,7 @@ class Runs:
         (folder / "rewards.py").write_text(REWARDS)
         for name, make in MODELS.items():
             save_model(make(), folder / name)
+        KINDS["mxfp4"](folder)
         for family in (*SEEING, "llava_next"):
             vision.save_vlm(family, folder / f"see-{family}")
         vision.write_rows(folder)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from conftest import JUDGED
 from functorch.compile import make_boxed_func
+from packed_checkpoints import FP8, fp8, packed_and_twin
 from scoring import switch_on
 from torch._dynamo.backends.common import aot_autograd
 from toys import example, tiny_model
@@ -90,6 +91,15 @@ def test_a_whole_step_of_decoding_has_no_graph_break(monkeypatch):
     monkeypatch.setattr(decoder, "_step", whole)
     switch_on(runner.scorer, "compiled_decoding")  # for its sizes
     assert ids_of(sample(runner, 1, PROMPTS[:2], stops=())) == expected
+
+
+def test_packed_weights_compile_and_stay_packed_for_the_backward_pass(project, graphs):
+    packed_and_twin(tiny_model(), fp8((24, 24)), FP8, project.folder)
+    project.recipe |= {"base_model": "packed", "adapter": {"r": 2}, "optimizer": {"type": "sgd", "learning_rate": 0.1}}
+    project.run("train", "base_model=twin", "output_dir=plain")
+    assert "chunked head, compiled" in project.run("train", "engine.compile=true").stderr
+    found, expected = ([line["loss"] for line in project.metrics(output=project.folder / n)] for n in ("run", "plain"))
+    assert found == pytest.approx(expected, 1e-5)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")

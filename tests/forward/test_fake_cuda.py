@@ -16,6 +16,7 @@ import torch
 from conftest import JUDGED, REWARDS, TIMES, Project, ftcli
 from fake_cuda.cards import SHARED_MEMORY
 from families import shrunk_model
+from packed_checkpoints import KINDS
 from toys import save_model, tiny_model
 
 from ftcli.engines.launch import launch
@@ -45,12 +46,15 @@ RUNS = {
     "muon_clip": ["base_model=fused", "optimizer={type: muon_clip, tau: 1}"],
     "hybrid": ["base_model=hybrid", LORA, GRPO],
     "experts": ["base_model=experts", "adapter={r: 2, experts: true}"],
+    "packed": ["base_model={name: packed, quantize_embeddings: true}", "adapter={r: 2, experts: true}", GRPO],
+    "quantize_for": [LORA, "trainer.quantize_for=q8_0"],
 }
 BF16 = ["trainer.precision=bf16", "trainer.max_steps=4", "optimizer.learning_rate=0.01"]
 IN_BF16 = {
     "flash": [LORA, *BF16],
     "flash, full": [*BF16, "base_model=windowed", "trainer.activation_checkpointing=true"],
     "flash, qlora": [LORA, *BF16, "base_model.quantization=nf4", "trainer.activation_checkpointing=true"],
+    "flash, compact": [*BF16, "optimizer.compact=true", "trainer.quantize_for=fp8"],
     "cudnn": [LORA, *BF16, "trainer.micro_batch_tokens=1"],
     "fp8": [LORA, *BF16, "trainer.precision=fp8", "engine.compile=false"],
 }
@@ -108,6 +112,7 @@ def project(tmp_path_factory):
     save_model(tiny_model("gemma2", num_hidden_layers=1, layer_types=["full_attention"]), folder / "gemma")
     save_model(tiny_model(num_hidden_layers=6), folder / "deep")
     save_model(tiny_model("phi3"), folder / "fused")
+    KINDS["fp8"](folder)
     save_model(shrunk_model("qwen3_5_text", eos_token_id=[3, *range(20, 400, 9)]), folder / "hybrid")
     save_model(tiny_model("gpt_oss"), folder / "experts")
     (folder / "rewards.py").write_text(REWARDS)

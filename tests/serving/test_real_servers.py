@@ -17,6 +17,7 @@ from toys import save_model, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ftcli import evaluate, export, generate
+from ftcli.build import runner
 from ftcli.commands.export import exporting
 from ftcli.processes import free_port
 from ftcli.serving import go_template, llama_cpp, ollama, programs
@@ -305,10 +306,38 @@ def test_a_run_with_no_chat_template_gets_one_by_baking(project):
         assert_is_the_run("run", url, send="text")
 
 
+def test_the_file_of_a_run_for_q4_0_has_the_weights_that_training_computed_with(project, root, monkeypatch):
+    monkeypatch.syspath_prepend(root / ".venv/llama.cpp/gguf-py")
+    import gguf
+
+    engines, make = [], runner.build_engine
+    monkeypatch.setattr(runner, "build_engine", lambda *given: engines.append(make(*given)) or engines[0])
+    project.run("train", *LEARN, "trainer.max_steps=9", "trainer.quantize_for=q4_0", "data.eval=2")
+    result = export("run", format="gguf")
+    assert result["quantization"] == "q4_0" and result["scores"][0]["rows"] == 2
+    computed_with = engines[0].scorer.model.state_dict()
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(result["file"]).tensors}
+    for name, weight in computed_with.items():
+        if weight.ndim == 2 and name != "lm_head.weight":  # which is tied
+            tensor = stored[names.get_name(name, [".weight"])]
+            assert tensor.tensor_type.name == ("Q4_0" if "_proj" in name else "Q8_0")
+            values = gguf.dequantize(tensor.data, tensor.tensor_type)
+            assert sorted(values.tolist()) == sorted(weight.tolist())  # the converter reorders the rows of q and k
+
+
+def test_a_type_that_searches_gets_an_importance_matrix_of_the_training_rows(project):
+    project.run("train", *LEARN, "trainer.max_steps=1")
+    file = Path(export("run", format="gguf", quantize="iq4_nl", check=False)["file"]).read_bytes()
+    assert b"quantize.imatrix.dataset" in file and str(project.folder).encode() not in file
+    (project.folder / "rows.jsonl").unlink()
+    said = ftcli("export", "run", "--format=gguf", "--quantize=iq2_xs", "--overwrite", status=2).stderr
+    assert "needs an importance matrix" in said and "rows.jsonl" in said
+
+
 def test_what_llama_cpp_lacks_is_said_and_leaves_nothing(project, llama_folder):
     project.run("train", f"base_model={llama_folder}", "trainer.max_steps=1")
-    for kind, said in (("q4km", "Did you mean q4_k_m?"), ("iq2_xs", "importance matrix")):
-        assert said in ftcli("export", "run", "--format", "gguf", "--quantize", kind, status=2).stderr
+    assert "Did you mean q4_k_m?" in ftcli("export", "run", "--format", "gguf", "--quantize", "q4km", status=2).stderr
     assert "pre-tokenizer was not recognized" in ftcli("export", "run", "--format", "gguf", status=1).stderr
 
     save_model(tiny_model("opt"), project.folder / "opt")

@@ -40,6 +40,7 @@ def require(holds: object, otherwise: str) -> None:
 _REINSTALL = "Reinstall torch, and check the driver and the device."
 _REPORT = "If the checks above passed, report it with the output of `ftcli doctor --json`."
 _NEEDS = "It needs Triton, a C compiler and Python's headers."
+_BITSANDBYTES = "Reinstall bitsandbytes; `python -m bitsandbytes` says what it lacks."
 _PEERS = "NCCL_DEBUG=INFO shows why. Try NCCL_P2P_DISABLE=1, or in a container --ipc=host; or use one process."
 _LEFT_OFF = "Training leaves it off by itself, and is slower."
 _GPU_PATHS = {  # each check's optimization, and its fix
@@ -74,7 +75,13 @@ CHECKS = {
         for name in ("lora", "full")
     },
     "muon_clip": Check("runs:muon_clip", "Set optimizer.type to adamw."),
-    "qlora": Check("runs:qlora", "Reinstall bitsandbytes; `python -m bitsandbytes` says what it lacks."),
+    "qlora": Check("quantised:qlora", _BITSANDBYTES),
+    **{
+        f"packed_{kind}": Check("quantised:packed", "Set base_model.unpack to true.", (kind,))
+        for kind in ("fp8", "mxfp4", "int4")
+    },
+    "compact": Check("quantised:compact", _BITSANDBYTES),
+    "quantize_for": Check("quantised:quantize_for", "Remove trainer.quantize_for."),
     "save_and_resume": Check("runs:save_and_resume", _REPORT),
     "export": Check("runs:export", _REPORT),
     "collectives": Check("collectives:check", _PEERS),

@@ -53,6 +53,12 @@ def llama(size: str) -> Any:
     return AutoConfig.for_model("llama", tie_word_embeddings=True, eos_token_id=2, **settings)
 
 
+def mixture() -> Any:
+    """Returns the config of a tiny mixture of experts."""
+    settings: dict[str, Any] = dict(zip(_SETTINGS, SIZES["tiny"], strict=True))
+    return AutoConfig.for_model("mixtral", eos_token_id=2, num_local_experts=4, num_experts_per_tok=2, **settings)
+
+
 def cut_down(spec: BaseModel, vocabulary: int | None = None) -> Any:
     """Returns a model's text config, cut to the fewest layers that have each of its layer types, and at least two.
 

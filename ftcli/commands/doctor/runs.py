@@ -44,16 +44,16 @@ def precision(sandbox: Sandbox, name: str) -> str:
     left, right = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0)).to(DTYPES[chosen])
     error = relative_error(left.to(sandbox.device) @ right.to(sandbox.device), left.double() @ right.double())
     require(error <= max(1e-5, torch.finfo(left.dtype).eps), f"A matrix product in {name} is off by {error:.0e}.")
-    outcome = _trained(sandbox, trainer={"precision": name, "max_steps": 1}, engine=_WITHOUT_COMPILING)
-    return _first_step_against_stock(sandbox, outcome, chosen)
+    outcome = trained(sandbox, trainer={"precision": name, "max_steps": 1}, engine=_WITHOUT_COMPILING)
+    return first_step_against_stock(sandbox, outcome, chosen)
 
 
 def fp8(sandbox: Sandbox) -> str:
     """Checks a full training step in FP8, compiled as by default, against the stock model."""
     if not has_fp8(sandbox.device):
         raise SkippedError("It is for NVIDIA GPUs from the L4 and the H100 on.")
-    outcome = _trained(sandbox, trainer={"precision": Precision.FP8, "max_steps": 1})
-    return _first_step_against_stock(sandbox, outcome, Precision.FP8)
+    outcome = trained(sandbox, trainer={"precision": Precision.FP8, "max_steps": 1})
+    return first_step_against_stock(sandbox, outcome, Precision.FP8)
 
 
 def trainer(sandbox: Sandbox, name: str) -> str:
@@ -74,11 +74,11 @@ def trainer(sandbox: Sandbox, name: str) -> str:
             "adapter": sandbox.recipe.adapter and sandbox.lora.model_dump(mode="json"),
             "optimizer": {"type": sandbox.recipe.optimizer.type},
         }
-    outcome = _trained(sandbox, _ROWS.get(name, ANSWERS), trainer=options, **sections)
+    outcome = trained(sandbox, _ROWS.get(name, ANSWERS), trainer=options, **sections)
     first = outcome.history.steps[0]["loss"]
     if name in _FIRST_LOSS:
         require(abs(first - _FIRST_LOSS[name]) < 0.05, f"The first loss is {first:.3f}, not {_FIRST_LOSS[name]:.3f}.")
-    return _losses(outcome)
+    return losses(outcome)
 
 
 def _reward(sandbox: Sandbox) -> str:
@@ -97,7 +97,7 @@ def vllm(sandbox: Sandbox, weights: str) -> str:
     server = {"engine": "vllm", "gpus": [max(0, torch.cuda.device_count() - 1)]}
     sampling = server | {"server_arguments": ["--gpu-memory-utilization=0.3", "--enforce-eager"]}
     options = {"type": "grpo", "rewards": [_reward(sandbox)], "group_size": 4, "max_steps": 3}
-    outcome = _trained(
+    outcome = trained(
         sandbox,
         trainer=options | {"sampling": sampling | {"max_new_tokens": 8, "temperature": 0.8}},
         adapter={"type": "lora"} if weights == "lora" else None,
@@ -111,25 +111,10 @@ def vllm(sandbox: Sandbox, weights: str) -> str:
 
 def muon_clip(sandbox: Sandbox) -> str:
     """Checks that a step with MuonClip lowers the largest attention logit."""
-    outcome = _trained(sandbox, optimizer={"type": "muon_clip", "tau": 1, "learning_rate": 1e-3})
+    outcome = trained(sandbox, optimizer={"type": "muon_clip", "tau": 1, "learning_rate": 1e-3})
     before, after = (line["max_attention_logit"] for line in outcome.history.steps)
     require(after < before, f"The largest attention logit went from {before:.2f} to {after:.2f}, above a tau of 1.")
-    return f"{_losses(outcome)}; the largest attention logit from {before:.2f} to {after:.2f}"
-
-
-def qlora(sandbox: Sandbox) -> str:
-    """Checks that LoRA on nf4 weights starts near the unquantised model's loss, and lowers it.
-
-    Four bits round the weights, so the losses cannot be equal.
-    """
-    _require_extra("bitsandbytes")
-    base = sandbox.tiny_model() | {"quantization": "nf4"}
-    outcome = _trained(sandbox, base_model=base, adapter={"type": "lora"}, optimizer={"learning_rate": 1e-3})
-    first, second = (line["loss"] for line in outcome.history.steps)
-    expected = stock.cross_entropy(stock.stock_model(sandbox.tiny_model()), list(outcome.data.preview)).item()
-    require(abs(first / expected - 1) < 0.05, f"The first loss is {first:.3f}, and unquantised it is {expected:.3f}.")
-    require(second < first, f"The loss rose from {first:.3f} to {second:.3f}.")
-    return _losses(outcome)
+    return f"{losses(outcome)}; the largest attention logit from {before:.2f} to {after:.2f}"
 
 
 def save_and_resume(sandbox: Sandbox) -> str:
@@ -156,7 +141,7 @@ def _lora_b(outcome: Outcome) -> torch.Tensor:
 
 def export(sandbox: Sandbox) -> str:
     """Checks `export`, which itself compares the merged model, as stock transformers loads it, with the run's."""
-    folder = _trained(sandbox, adapter={"type": "lora"}, optimizer={"learning_rate": 1e-3}).folder
+    folder = trained(sandbox, adapter={"type": "lora"}, optimizer={"learning_rate": 1e-3}).folder
     exported = export_model(open_saved_run(folder.path), folder.export, Options(dtype="fp32"), False, Watch())
     return f"the merged model's logits differ from the run's by {exported['difference']:.0e}"
 
@@ -164,13 +149,13 @@ def export(sandbox: Sandbox) -> str:
 def engine(sandbox: Sandbox, name: str) -> str:
     """Checks an engine by running `ftcli train` on all the GPUs, and comparing its loss with one process of ddp."""
     if name == "deepspeed":
-        _require_extra("deepspeed")
+        require_extra("deepspeed")
     if sandbox.device.type == "mps":
         raise SkippedError("MPS has no collectives.")
     options = {"precision": sandbox.precision}
     if sandbox.precision == Precision.FP16:
         options["precision"] = Precision.FP32
-    expected = _trained(sandbox, trainer=options, engine=_WITHOUT_COMPILING).history.steps[-1]["loss"]
+    expected = trained(sandbox, trainer=options, engine=_WITHOUT_COMPILING).history.steps[-1]["loss"]
     recipe = sandbox.write_recipe(ANSWERS, name, trainer=options, engine={"type": name, **_WITHOUT_COMPILING})
     command = train_command([str(recipe)])
     done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False)
@@ -182,7 +167,7 @@ def engine(sandbox: Sandbox, name: str) -> str:
     return f"on {ranks} x {sandbox.device.type}, the second step's loss differs from ddp's by {error:.0e}"
 
 
-def _trained(sandbox: Sandbox, rows: list[dict[str, Any]] = ANSWERS, **sections: Any) -> Outcome:
+def trained(sandbox: Sandbox, rows: list[dict[str, Any]] = ANSWERS, **sections: Any) -> Outcome:
     """Trains on the rows, and fails the check if a step had no gradient or the tiny model left the fast path."""
     watch = Watch()
     outcome = sandbox.train(sandbox.write_recipe(rows, **sections), watch)
@@ -193,7 +178,8 @@ def _trained(sandbox: Sandbox, rows: list[dict[str, Any]] = ANSWERS, **sections:
     return outcome
 
 
-def _first_step_against_stock(sandbox: Sandbox, outcome: Outcome, chosen: Precision) -> str:
+def first_step_against_stock(sandbox: Sandbox, outcome: Outcome, chosen: Precision) -> str:
+    """Compares the first step of a full fine-tune of the tiny model with the stock model, and says how near it is."""
     model = stock.stock_model(sandbox.tiny_model())
     step = outcome.history.steps[0]
     expected = stock.cross_entropy(model, list(outcome.data.preview))
@@ -205,10 +191,12 @@ def _first_step_against_stock(sandbox: Sandbox, outcome: Outcome, chosen: Precis
     return detail
 
 
-def _losses(outcome: Outcome) -> str:
+def losses(outcome: Outcome) -> str:
+    """Returns the words that report a run of two steps."""
     return "two steps, with losses " + " and ".join(f"{line['loss']:z.3f}" for line in outcome.history.steps)
 
 
-def _require_extra(name: str) -> None:
-    if find_spec(name) is None:
+def require_extra(name: str) -> None:
+    """Skips the check unless the package of this extra is installed."""
+    if find_spec(name.replace("-", "_")) is None:
         raise SkippedError(f"{name} is not installed. It comes with pip install 'ftcli[{name}]'.")

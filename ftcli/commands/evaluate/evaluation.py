@@ -56,16 +56,31 @@ def evaluate(
     journal: Journal,
     observer: Observer,
 ) -> Evaluation:
-    """Measures each set's model and each server. A run that is alone is measured against its base model.
+    """Compares the models as `compare` does, and saves the result."""
+    made_from = fingerprint(sets[0], options)
+    summary, rows = compare(sets, servers, options, flags, journal, observer, needs_rows=bool(output))
+    summary["predictions"] = save(summary, rows, sets[0].model.stored, made_from, output)
+    return summary
 
-    If the first set is a server's, that is the first of `servers`.
+
+def compare(
+    sets: list[EvalSet],
+    servers: Sequence[ServedModel],
+    options: keys.Evaluation,
+    flags: Mapping[str, float | None],
+    journal: Journal,
+    observer: Observer,
+    needs_rows: bool = False,
+) -> tuple[Evaluation, list[dict[str, Any]]]:
+    """Measures each set's model and each server, and returns the summary and the rows of predictions.
+
+    A run that is alone is measured against its base. If the first set is a server's, that is the first of `servers`.
     """
     eval_set = sets[0]
     source = eval_set.model.stored
-    made_from = fingerprint(eval_set, options)
     with ExitStack() as closing:
         measurers, sampling = build_measurers(sets, options, flags, closing, observer)
-        if output and not measurers[0].task.questions and not source.scores:
+        if needs_rows and not measurers[0].task.questions and not source.scores:
             raise InputError("--output: nothing is generated for these rows.\n  Leave it out.")
         for measurer in measurers:
             measurer.keep_verdicts_in(journal)
@@ -77,8 +92,7 @@ def evaluate(
         summary["refused_rows"] = refused
     names = column_names(source, len(sides))
     columns = sorted(zip(names, (side.measurement for side in sides), strict=True), key=lambda pair: pair[0] != "base")
-    summary["predictions"] = save(summary, _predictions(eval_set, task, dict(columns)), source, made_from, output)
-    return summary
+    return summary, _predictions(eval_set, task, dict(columns))
 
 
 def column_names(first: ModelSource, count: int) -> list[str]:

@@ -1,13 +1,14 @@
 """Writes an export's model card. It may be published, so it is built from `public_recipe` and `public_metrics`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import yaml
 from huggingface_hub import metadata_load
 
+from ftcli.commands.export.merging import Merge, Method
 from ftcli.commands.saved_run import SavedRun
 from ftcli.disk.fingerprint import WEIGHTS
 from ftcli.masking import MASK
@@ -30,28 +31,54 @@ _PIPELINES = {
 }
 
 
-def export_card(run: SavedRun, export: Exported, code: str | None, model: ModelInfo) -> str:
+def export_card(run: SavedRun, export: Exported, code: str | None, model: ModelInfo, merge: Merge | None) -> str:
     """Returns the Markdown of an export's README. `code` is Python that loads the export, if there is any."""
     recipe = run.recipe
     base = public_name(run.state.recipe["base_model"]["name"])
-    data = ", ".join(f"`{public_name(source.path)}`" for _, source in recipe.data.sources("train"))
     header = _header(run, export)
     sections = [
         f"---\n{yaml.safe_dump(header, allow_unicode=True)}---",
         f"{kind_of_model(recipe, export['adapter_only'])} `{base}`, tuned with ftcli ({recipe.trainer.type}) "
-        f"on {data} for {run.step:,} steps of {recipe.trainer.batch_size} records.",
+        f"on {_data_of(run)} for {run.step:,} steps of {recipe.trainer.batch_size} records.",
     ]
+    if merge:
+        sections.append(_merge_in_words(merge))
     if "license" in header:
         sections.append(f"The base model's licence is `{header['license']}`.")
     shown_recipe = public_recipe(run.state.identity.recipe)
     sections += [
         "## Use",
         *_usage(run, export, code, model),
+        *_scores(export, merge.runs if merge else [run]),
         "## Recipe",
         f"Keys that are not listed have their defaults, and `{MASK}` stands for a value that is not published.",
         f"```yaml\n{yaml.safe_dump(shown_recipe, sort_keys=False, allow_unicode=True, width=120)}```",
     ]
-    return with_evaluation("\n\n".join(sections) + "\n", run)
+    card = "\n\n".join(sections) + "\n"
+    return card if merge else with_evaluation(card, run)
+
+
+def _data_of(run: SavedRun) -> str:
+    return ", ".join(f"`{public_name(source.path)}`" for _, source in run.recipe.data.sources("train"))
+
+
+def _merge_in_words(merge: Merge) -> str:
+    parts = [f"{_data_of(run)} at weight {weight:g}" for run, weight in zip(merge.runs, merge.weights, strict=True)]
+    method = merge.method if merge.method == Method.LINEAR else f"{merge.method}, at density {merge.density:g}"
+    return f"That adapter is merged with others ({method}). They were trained on {'; '.join(parts)}."
+
+
+def _scores(export: Exported, runs: Sequence[SavedRun]) -> Iterator[str]:
+    """Yields the paragraphs that compare a quantised or merged export with its runs."""
+    if export["scores"]:
+        yield "## This export beside its run"
+    for scores in export["scores"]:
+        run = next(run for run in runs if run.name == scores["run"])
+        shown = public_metrics(run.recipe)
+        metrics = {name: sides for name, sides in scores["metrics"].items() if name in shown}
+        rows = [f"| {name} | {_cell(sides['run'])} | {_cell(sides['export'])} |" for name, sides in metrics.items()]
+        yield f"On {scores['rows']:,} evaluation rows of the run on {_data_of(run)}, with 95% intervals."
+        yield "\n".join(["| Metric | Run | Export |", "|---|---|---|", *rows])
 
 
 def _usage(run: SavedRun, export: Exported, code: str | None, model: ModelInfo) -> Iterator[str]:

@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +17,7 @@ from ftcli.commands.export import heads
 from ftcli.commands.export.card import CARD, export_card
 from ftcli.commands.export.gguf import GgufWriter, context_of, find_llama_cpp
 from ftcli.commands.export.gguf_tokenizer import space_prefixes, token_metadata, uses_template
+from ftcli.commands.export.importance import calibration_text
 from ftcli.commands.export.logits import LogitReader
 from ftcli.commands.export.modelfile import MODELFILE, ModelfileWriter
 from ftcli.commands.export.options import Options, name_of
@@ -31,6 +32,7 @@ from ftcli.commands.export.probes import (
 )
 from ftcli.commands.export.prompt import client_needs, fixed_prompt, fixed_system, obstacle_to_baking, server_variables
 from ftcli.commands.export.proof import Prover, measured
+from ftcli.commands.export.scoring import ExportScorer
 from ftcli.commands.export.weights import Saved, WeightWriter
 from ftcli.commands.model_source import Model, open_model
 from ftcli.commands.saved_run import SavedRun
@@ -43,7 +45,7 @@ from ftcli.errors import InputError, RunError, first_line, listing
 from ftcli.generation.vllm_lora import lora_flags
 from ftcli.model.scratch import Scratch
 from ftcli.observer import Observer
-from ftcli.results import Exported, Proof
+from ftcli.results import Exported, ExportScores, Proof
 from ftcli.runs.folder import owner_of
 from ftcli.serving.baking import FixedPrompt, baked, plain_template
 from ftcli.serving.llama_cpp import SERVER, LlamaCpp
@@ -51,7 +53,13 @@ from ftcli.serving.llama_cpp import SERVER, LlamaCpp
 
 def export_model(run: SavedRun, output: Path, options: Options, overwrite: bool, observer: Observer) -> Exported:
     """Exports a run's model to the folder `output`, which appears only when all of it is written and checked."""
+    options = options.for_run(run)
     options.require_possible(run)
+    served = run.recipe.trainer.quantize_for
+    if served and options.quantize != served and (options.quantize or options.is_gguf):
+        observer.warn(f"This run was trained for {served}, and only an export in {served} has exactly its weights")
+    for other in options.merge.runs[1:] if options.merge else ():
+        _check_output(other, output, overwrite)
     _check_output(run, output, overwrite)  # before a lock is put in its folder
     with claimed(output):
         _check_output(run, output, overwrite)
@@ -66,9 +74,10 @@ def _export(run: SavedRun, output: Path, options: Options, observer: Observer) -
     tools = find_llama_cpp(options, observer) if options.is_gguf else None
     if prompt and run.scores and not model.merger.renderer.template:
         raise InputError("--bake-prompt: this reward model has no chat template.\n  Leave the flag out.")
+    made_from = run.fingerprint | (options.merge.fingerprint if options.merge else {})
     try:
         with (
-            writing_folder(output.resolve(), Kind.EXPORT, run.step, run.fingerprint) as partial,
+            writing_folder(output.resolve(), Kind.EXPORT, run.step, made_from) as partial,
             TemporaryDirectory(dir=partial) as work,
         ):
             export = _Export(run, model, options, prompt, output, partial, Path(work), observer)
@@ -93,6 +102,7 @@ class _Export:
     folder: Path  # where it is until then
     work: Path  # for what is deleted afterwards
     observer: Observer
+    scores: list[ExportScores] = field(default_factory=list)  # once `_score` has run
 
     def for_transformers(self) -> Exported:
         """Writes a transformers or peft folder, and tries its tokenizer and any image processor."""
@@ -102,6 +112,7 @@ class _Export:
             proofs.append(self._prover.in_transformers(self.folder))
             if self.model.stored.has_images:
                 proofs.append(self._prover.in_processor(self.folder, image_probe(self.model)))
+        self._score(self.folder)
         return self._finished(saved, proofs, None, lambda folder: self._commands(folder, saved))
 
     def as_gguf(self, tools: LlamaCpp) -> Exported:
@@ -113,11 +124,12 @@ class _Export:
         modelfile = ModelfileWriter(self.model, self._supplied, self._reasoning_tags, self.observer)
         # This raises for what Ollama cannot take, so it comes before the slow steps.
         settings = modelfile.settings(options.check) if options.is_ollama else None
+        text = calibration_text(self.model, options.quantize or "", tools, self.observer)
         source = self.work / "model"
         probes = measured(self._prover.probes) if options.check else []
         saved = self._save(source, probes)
-        file = writer.convert(source, saved)
-        proofs = writer.prove(self._prover, file, saved) if options.check else []
+        file = writer.convert(source, saved, text)
+        proofs = writer.prove(self._prover, file, saved, self._score) if options.check else []
         if not settings:
             return self._finished(
                 saved, proofs, file, lambda folder: [shlex.join([SERVER, *writer.server_arguments(folder, file)])]
@@ -149,10 +161,11 @@ class _Export:
             model, self.options, tools, heads.token_settings(model), self.folder, self.work, self.observer
         )
         tools.require_architecture(model.base.config.architectures or (), self.work)
+        text = calibration_text(model, self.options.quantize or "", tools, self.observer)
         source = self.work / "model"
         saved = self._save_head(source, prover)
         heads.write_tokenizer_for_converter(model, source)
-        file = writer.convert(source, saved)
+        file = writer.convert(source, saved, text)
         longest = str(min(model.merger.cap or context_of(model), context_of(model)))
 
         def arguments(folder: Path) -> list[str]:  # a text is computed in one batch
@@ -165,6 +178,13 @@ class _Export:
             with tools.serve(arguments(self.folder), self.work) as server:
                 proofs.append(prover.in_llama_server(server, before, saved.tuned.text, bool(self.options.quantize)))
         return self._finished(saved, proofs, file, lambda folder: [shlex.join([SERVER, *arguments(folder)])])
+
+    def _score(self, export: Path | str) -> None:
+        """Compares a quantised or merged export with its runs. `export` is its folder, or the URL of its server."""
+        options = self.options
+        if options.rows_to_score:
+            runs = list(options.merge.runs) if options.merge else [self.run]
+            self.scores.extend(ExportScorer(runs, options.rows_to_score, self.work, self.observer).scores(export))
 
     def _save_head(self, folder: Path, prover: heads.HeadProver) -> Saved:
         return WeightWriter(self.model, self.options, None, prover, Scratch(self.work), self.observer).save(folder)
@@ -286,19 +306,22 @@ class _Export:
             "kept": saved.kept,
             "format": str(options.format),
             "file": file and str(self.output / file),
-            "quantization": options.quantize and options.quantize.lower(),
+            "quantization": options.quantize,
             "adapter_only": options.adapter_only,
             "baked": options.bake_prompt,
             "can_bake": not (run.has_head or obstacle_to_baking(run)),
             "client_sends": self._client_needs(public=False),
             "proofs": proofs,
+            "scores": self.scores,
             "serve": commands(self.output),
         }
         public = result.copy()
         public["client_sends"] = self._client_needs(public=True)
         public["serve"] = commands(Path())
         code = None if options.is_gguf or options.adapter_only else saved.code
-        (self.folder / CARD).write_text(export_card(run, public, code, self.model.base), encoding="utf-8")
+        (self.folder / CARD).write_text(
+            export_card(run, public, code, self.model.base, options.merge), encoding="utf-8"
+        )
         return result
 
     def _client_needs(self, public: bool) -> list[str]:

@@ -1,10 +1,12 @@
 """Converts a transformers or peft folder to the GGUF file that llama.cpp loads, and tries it in llama-server."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ftcli.commands.export import gguf_tokenizer
+from ftcli.commands.export.importance import CHUNK
 from ftcli.commands.export.options import Options, name_of
 from ftcli.commands.export.proof import Prover
 from ftcli.commands.export.weights import Saved
@@ -28,7 +30,7 @@ def find_llama_cpp(options: Options, observer: Observer) -> LlamaCpp:
     tools = LlamaCpp(options.llama_cpp)
     tools.require_usable()
     if options.quantize:
-        tools.require_quantization(options.quantize.lower())
+        tools.require_quantization(options.quantize)
     if tools.find(CONVERTER) and not options.download_converter:
         return tools
     if not converter.is_cached():
@@ -69,10 +71,11 @@ class GgufWriter:
     work: Path  # for what is deleted afterwards
     observer: Observer
 
-    def convert(self, source: Path, saved: Saved) -> str:
+    def convert(self, source: Path, saved: Saved, calibration: str | None) -> str:
         """Converts the folder `source` to the export's GGUF file, and returns the file's name.
 
-        A whole model's `source` is deleted as soon as it can be, to spare the disk.
+        A whole model's `source` is deleted as soon as it can be, to spare the disk. `calibration` is the text for an
+        importance matrix, if the file is to have one.
         """
         options = self.options
         dtype = saved.dtype.replace("fp", "f")  # as llama.cpp spells it
@@ -95,11 +98,20 @@ class GgufWriter:
         metadata = self.metadata
         if template:  # for some families, the converter would store a template from llama.cpp's source
             metadata = metadata._replace(values=metadata.values | {"tokenizer.chat_template": template})
-        unquantised = self.work / "unquantised.gguf" if options.quantize else file
+        served = self.model.recipe.trainer.quantize_for
+        is_on_grid = served is not None and served == options.quantize
+        if is_on_grid:  # llama-quantize would give the embedding and the head types of its own choice
+            metadata = metadata._replace(exact_type=options.quantize)
+        unquantised = self.work / "unquantised.gguf" if options.quantize and not is_on_grid else file
         self.tools.convert(source, unquantised, dtype, self._name, self.work, metadata)
         shutil.rmtree(source)
-        if options.quantize:
-            self.tools.quantise(unquantised, file, options.quantize, self.work)
+        if options.quantize and not is_on_grid:
+            importance = None
+            if calibration:
+                self.observer.note("Measuring which weights matter on the training rows")
+                chunk = min(CHUNK, context_length(self.model.base.text_config) or CHUNK)
+                importance = self.tools.measure_importance(unquantised, calibration, chunk, self.work)
+            self.tools.quantise(unquantised, file, options.quantize, importance, self.work)
             unquantised.unlink()
         return file.name
 
@@ -138,8 +150,11 @@ class GgufWriter:
             self.observer.warn(f"{SERVER} is not installed, so the file was not tried in it")
         return bool(self.tools.find(SERVER))
 
-    def prove(self, prover: Prover, file: str, saved: Saved) -> list[Proof]:
-        """Tries the file in llama-server, if that is installed. An adapter's base is converted for that."""
+    def prove(self, prover: Prover, file: str, saved: Saved, score: Callable[[str], None]) -> list[Proof]:
+        """Tries the file in llama-server, if that is installed, and then calls `score` with the server's URL.
+
+        An adapter's base is converted for that.
+        """
         if not self.has_server():
             return []
         base = self.work / "base.gguf"
@@ -150,4 +165,6 @@ class GgufWriter:
             self.tools.convert(self._base_folder, base, "auto", self._name, self.work, NO_METADATA)
         self.observer.note(f"Trying it in {SERVER}")
         with self.tools.serve(self.server_arguments(self.folder, file, str(base)), self.work) as server:
-            return [prover.in_llama_server(server, saved)]
+            proof = prover.in_llama_server(server, saved)
+            score(server.url)
+        return [proof]

@@ -3,18 +3,22 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import get_args
 
 from pydantic import TypeAdapter, ValidationError
 
+from ftcli.commands.export.merging import Merge
 from ftcli.commands.model_source import ModelSource
 from ftcli.commands.saved_run import SavedRun
 from ftcli.errors import InputError
-from ftcli.recipe.trainers import Precision, SaveType
+from ftcli.model.compressed import require_library
+from ftcli.recipe.trainers import Precision, SaveType, ServedFormat
 from ftcli.recipe.values import Size
+
+_SCORED_ROWS = 200
 
 
 class Format(StrEnum):
@@ -38,6 +42,8 @@ class Options:
     llama_cpp: Path | None = None
     check: bool = True  # in the programs that will serve it
     download_converter: bool = False
+    score_rows: int | None = None  # on which a quantised or merged export is compared with its run
+    merge: Merge | None = None
     confirm: Callable[[str], bool] | None = None  # asks the user a question
 
     @property
@@ -48,6 +54,25 @@ class Options:
     def is_ollama(self) -> bool:
         return self.format == Format.OLLAMA
 
+    @property
+    def compressed_as(self) -> ServedFormat | None:
+        """Returns the format of compressed-tensors that the folder's weights are stored in, if there is any."""
+        return ServedFormat(self.quantize) if self.quantize and not self.is_gguf else None
+
+    @property
+    def rows_to_score(self) -> int:
+        """Returns the most evaluation rows to score the export on. It is 0 unless the export differs from the run."""
+        if not (self.check and (self.quantize or self.merge)):
+            return 0
+        return _SCORED_ROWS if self.score_rows is None else self.score_rows
+
+    def for_run(self, run: SavedRun) -> "Options":
+        """Returns the flags with --quantize in lower case. By default it is the format that the run was trained for."""
+        served = run.recipe.trainer.quantize_for
+        if not self.quantize and served and served.is_gguf == self.is_gguf and not self.adapter_only:
+            return replace(self, quantize=served.value)
+        return replace(self, quantize=self.quantize and self.quantize.lower())
+
     def require_possible(self, run: SavedRun) -> None:
         """Raises for a flag that is misspelt, that would have no effect, or that this run cannot meet."""
         for flag, value, known in (("--format", self.format, Format), ("--dtype", self.dtype, get_args(SaveType))):
@@ -57,8 +82,8 @@ class Options:
             TypeAdapter(Size | None).validate_python(self.shard_size)
         except ValidationError:
             raise InputError(f"--shard-size: {self.shard_size} is not a size.\n  Write one such as 500MB.") from None
+        self._require_quantisable(run)
         for_gguf = {
-            "--quantize": self.quantize,
             "--llama-cpp": self.llama_cpp,
             "--download-converter": self.download_converter,
         }
@@ -82,6 +107,31 @@ class Options:
         if self.adapter_only and (self.quantize or self.is_ollama):
             flag = "--quantize" if self.quantize else "--format ollama"
             raise InputError(f"--adapter-only: {flag} needs the whole model.\n  Leave one of them out.")
+        if self.adapter_only and self.merge:
+            raise InputError("--adapter-only: a merge of adapters is a whole model.\n  Leave the flag out.")
+        if self.score_rows is not None and (self.score_rows < 0 or not (self.check and (self.quantize or self.merge))):
+            cause = "--score-rows takes 0 or more, and is for a quantised or merged export without --no-check."
+            raise InputError(f"{cause}\n  Leave the flag out.")
+
+    def _require_quantisable(self, run: SavedRun) -> None:
+        served = run.recipe.trainer.quantize_for
+        for_vllm = self.quantize in (ServedFormat.INT4, ServedFormat.FP8)
+        if self.quantize and not self.is_gguf and not for_vllm:
+            cause = f"--quantize: {self.quantize} is not for a transformers folder."
+            raise InputError(f"{cause}\n  Write int4 or fp8, or add --format gguf or --format ollama.")
+        if for_vllm and self.is_gguf:
+            raise InputError(f"--quantize: {self.quantize} is for vLLM.\n  Leave --format out, or write q4_0 or q8_0.")
+        if for_vllm and not run.recipe.trainer.generates:
+            raise InputError(f"--quantize: {self.quantize} is for models that write text.\n  Leave the flag out.")
+        if for_vllm:
+            require_library(f"--quantize {self.quantize}")
+        if served and self.adapter_only:
+            cause = f"--adapter-only: this adapter was trained for {served}, which rounds it together with the base."
+            raise InputError(f"{cause}\n  Leave the flag out.")
+        if served and served == self.quantize and self.is_gguf and self.dtype not in (Precision.AUTO, Precision.FP32):
+            raise InputError(
+                f"--dtype: {self.dtype} would move the weights off their {served} values.\n  Leave it out."
+            )
 
 
 def name_of(run: ModelSource) -> str:

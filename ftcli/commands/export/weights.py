@@ -23,10 +23,11 @@ from ftcli.commands.model_source import Model, open_model
 from ftcli.disk.staging import files_in
 from ftcli.errors import FtcliError, InputError, RunError, first_line
 from ftcli.generation import vllm_lora
-from ftcli.model.adapter import folded, lora_layers
+from ftcli.model.adapter import beyond_plain_lora, folded, lora_layers
 from ftcli.model.base import ModelInfo, open_base
 from ftcli.model.carrying import stored_tensors
 from ftcli.model.compatibility import edited_json
+from ftcli.model.compressed import require_storable
 from ftcli.model.export import SHARD_BYTES, Exporter
 from ftcli.model.loading import train_text_weights
 from ftcli.model.mapped import load_mapped, widened
@@ -86,7 +87,13 @@ class WeightWriter:
         else:  # a whole model's folder has nothing left of what it started from
             before = self._before_training()
             loaded = self._load(model.base)
-        adapter = model.restore(loaded, is_mapped=True)
+        if self.options.compressed_as:
+            require_storable(loaded, self.options.compressed_as, "--quantize")
+        adapter = None
+        if self.options.merge:
+            self.options.merge.apply(loaded, self.scratch)
+        else:
+            adapter = model.restore(loaded, self.scratch)
         model.warn_of_misread_base(loaded, self.observer.warn)
         tuned = self.reader.read(loaded)
         adapts_embeddings = vllm_lora.adapts_embeddings(loaded)
@@ -100,7 +107,10 @@ class WeightWriter:
         difference = float(torch.stack([(a - b).abs().max() for a, b in zip(found, tuned.text, strict=True)]).max())
         scale = max(1.0, float(tuned.text.max()), -float(tuned.text.min()))
         kept = None if before is None else share_kept(before.text, tuned.text, found)
-        losses = []
+        losses: list[str] = []
+        saved = Saved(self.dtype, difference, kept, before, tuned, code, adapts_embeddings)
+        if self.options.compressed_as not in (None, model.recipe.trainer.quantize_for):
+            return saved, losses  # its rounding is meant, and the task's metrics show what that costs
         # The comparisons are negated so that NaN fails them.
         if self.dtype == Precision.FP32 and not difference <= 1e-3 * scale:
             cause = f"The exported model's logits are {difference:.2g} from the run's, so it was not saved."
@@ -109,14 +119,17 @@ class WeightWriter:
             losses.append(f"In {self.dtype}, the export keeps only {kept:.0%} of the tuning")
         if not difference <= 0.1 * scale:
             losses.append(f"In {self.dtype}, the export's logits are up to {difference:.2g} from the run's")
-        return Saved(self.dtype, difference, kept, before, tuned, code, adapts_embeddings), losses
+        return saved, losses
 
     @property
     def dtype(self) -> Precision:
         """Returns the precision to write in. auto is the base model's, but fp32 for an adapter or a run in fp32."""
         if self.options.dtype != Precision.AUTO:
             return Precision(self.options.dtype)
-        if self.options.adapter_only or self._trained_in == torch.float32:
+        if self.options.compressed_as:  # whose kernels compute in half precision
+            return precision_of(self.model.base.config.dtype)
+        is_on_grid = self.options.is_gguf and self.model.recipe.trainer.quantize_for
+        if self.options.adapter_only or is_on_grid or self._trained_in == torch.float32:
             return Precision.FP32
         return precision_of(self.model.base.config.dtype)
 
@@ -124,23 +137,23 @@ class WeightWriter:
     def _trained_in(self) -> torch.dtype:
         return DTYPES[self.model.stored.recipe.trainer.precision]
 
-    def _load(self, base: ModelInfo) -> Any:
+    def _load(self, base: ModelInfo, unpacked_to: torch.dtype | None = None) -> Any:
         gc.collect()  # an earlier model's files take up the disk until it is gone
-        return load_mapped(base, self._trained_in, self.scratch)
+        return load_mapped(base, unpacked_to or self._trained_in, self.scratch)
 
     def _load_again(self, folder: Path) -> Any:
         """Loads the export from `folder`, as stock transformers and peft do."""
         if self.options.adapter_only:
             return PeftModel.from_pretrained(self._load(self.model.base), folder).get_base_model()
         spec = self.model.base.spec.at(folder)
-        return self._load(open_base(spec, self.model.base.head))
+        return self._load(open_base(spec, self.model.base.head), torch.float32)
 
     def _before_training(self) -> Logits | None:
         """Returns the base model's logits. If it is gone, warns and returns None, as the export does not need it."""
         try:
             model = open_model(self.model.stored, tuned=False)
             loaded = self._load(model.base)
-            model.restore(loaded, is_mapped=True)
+            model.restore(loaded, self.scratch)
         except FtcliError as error:
             self.observer.warn(f"How much of the tuning is kept cannot be measured: {first_line(error)}")
             return None
@@ -150,8 +163,18 @@ class WeightWriter:
         model = self.model
         processor = model.merger.images if model.stored.has_images else None
         dtype = DTYPES[self.dtype]
+        compressed_as = self.options.compressed_as
         return Exporter(
-            model.base, loaded, adapter, dtype, self.template, model.stop_ids, self._trained_in, processor=processor
+            model.base,
+            loaded,
+            adapter,
+            dtype,
+            self.template,
+            model.stop_ids,
+            self._trained_in,
+            rounds_for=compressed_as or model.recipe.trainer.quantize_for,
+            compresses=bool(compressed_as),
+            processor=processor,
         )
 
     def _write_merged(self, loaded: Any, adapter: Any | None, folder: Path) -> Exporter:
@@ -211,7 +234,7 @@ class WeightWriter:
             base_name = self.model.base.spec.name
             if os.path.isabs(base_name):  # the export may be published
                 config["base_model_name_or_path"] = Path(base_name).name
-        if self.model.base.spec.quantization:
+        if self.model.base.spec.is_rounded:
             self.observer.warn("The adapter was trained on quantised weights. Only a merged export has those")
         return exporter
 
@@ -227,11 +250,7 @@ def _require_plain_lora(model: Any, config: Any, options: Options) -> None:
     """Raises unless the adapter is plain LoRA. A server would refuse anything more, or silently leave it out."""
     family = model.config.model_type
     takes_embeddings = options.is_gguf or family in vllm_lora.ADAPTS_EMBEDDINGS
-    extras = {
-        "is DoRA": config.use_dora,
-        "trains whole modules": config.modules_to_save,
-        "trains rows of the embedding, for new tokens or a new stop token": config.trainable_token_indices,
-        "trains biases": config.bias != "none" or config.lora_bias,
+    extras = dict.fromkeys(beyond_plain_lora(config), True) | {
         "has other ranks or scales for some layers": config.rank_pattern or config.alpha_pattern,
         "is on stacked experts": config.target_parameters and options.is_gguf,
         "is on experts that have no fused gate": vllm_lora.has_unreadable_experts(config),

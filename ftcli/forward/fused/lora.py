@@ -12,6 +12,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from ftcli.forward.fused.products import in_type, lora_outputs
+from ftcli.model.packed.tensor import PackedTensor
 from ftcli.model.structure import blocks
 
 _NAME = "default"  # of the adapter
@@ -72,6 +73,8 @@ def _is_plain(base: nn.Module, dtype: torch.dtype) -> bool:
     """Returns whether it is a frozen linear layer of this type, with torch's forward pass."""
     if type(base) is not nn.Linear or "forward" in base.__dict__:
         return False
+    if isinstance(base._parameters.get("weight"), PackedTensor):
+        return False
     return all(p is None or (p.dtype is dtype and not p.requires_grad) for p in base._parameters.values())
 
 
@@ -118,6 +121,7 @@ def merged(model: nn.Module) -> Iterator[None]:
     """
     adapted: list[Any] = [m for block in blocks(model) for m in block.modules() if suits(m)]
     layers = [m for m in adapted if type(m.base_layer) is nn.Linear and m.base_layer.weight.dtype == torch.float32]
+    layers = [layer for layer in layers if not isinstance(layer.base_layer.weight, PackedTensor)]
     is_small = sum(layer.base_layer.weight.nbytes for layer in layers) <= MERGED_AT_MOST
     before = {layer: (layer.base_layer.weight.data, layer.scaling[_NAME]) for layer in layers if is_small}
     try:
