@@ -48,7 +48,7 @@ def memory_warnings(plan: Plan) -> Iterator[str]:
         yield f"The teacher takes about {_gigabytes(plan.stored_teacher)} while it scores. {_SMALLER_TEACHER}"
     elif not plan.fits:
         whole = _gigabytes(loading_peak(plan.recipe, plan.model, plan.devices))
-        yield f"Before it is sharded, the quantised model takes about {whole}, which is more than a device has"
+        yield f"While it is loaded and quantised, the model takes about {whole}, which is more than a device has"
 
 
 def require_room(plan: Plan) -> None:

@@ -220,12 +220,18 @@ def scoring_weights(recipe: Recipe, resident: Resident, on: Devices) -> float:
 
 
 def loading_peak(recipe: Recipe, model: ParameterCount, on: Devices) -> float:
-    """Returns the bytes that a quantised model takes on a device before it is sharded, or 0 if it is not quantised."""
-    if not recipe.base_model.quantization:
+    """Returns the bytes on a device while a model is quantised there, before any sharding. Otherwise it is 0."""
+    spec = recipe.base_model
+    if not (spec.quantization or (spec.quantize_embeddings and recipe.engine.type == "ddp")):
         return 0
     size = DTYPES[recipe.trainer.precision].itemsize
-    stack = 2 * size * model.largest_in_blocks if model.experts else 0  # its parts, and those joined, before packing
-    return frozen_bytes(model, recipe.base_model, size, keeps_packed=False) + stack + _OVERHEAD[on.kind][0]
+    unpacked = 0  # what is whole until it is packed
+    if spec.quantization and spec.quantize_experts and model.experts:  # the experts apart, and stacked
+        unpacked += 2 * size * model.largest_in_blocks
+    if spec.quantize_embeddings:  # all of them, until the first is packed
+        first = setting(model.config, "vocab_size") * setting(model.config, "hidden_size")
+        unpacked += size * model.token_tables - (model.token_tables - first) * packed_bytes(Quantization.INT8, size)
+    return frozen_bytes(model, spec, size, recipe.keeps_base_packed) + unpacked + _OVERHEAD[on.kind][0]
 
 
 def frozen_bytes(model: ParameterCount, spec: BaseModel, size: int, keeps_packed: bool) -> float:

@@ -264,6 +264,7 @@ class Plan:
         options = self.recipe.trainer
         return {
             **{name: round(getattr(self.estimate, name)) for name in (*PARTS, "total")},
+            "peak": round(self.peak),
             "host": round(self.host_memory),
             "capacity": self.devices.capacity,
             "device": self.devices.kind,

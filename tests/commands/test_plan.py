@@ -3,7 +3,9 @@
 import json
 
 import pytest
+from conftest import ftcli
 from toys import tiny_config
+from transformers import AutoConfig
 
 from tests.memory.test_memory import EIGHT_B
 
@@ -64,6 +66,31 @@ def test_a_quantised_70b_model_fits_two_48_gb_cards_and_not_two_of_24(project):
     found = planned(project, SEVENTY_B, "--gpu=l40s", *qlora)
     assert found["fits"] and not found["overrides"]
     assert not planned(project, SEVENTY_B, "--gpu=l4", *qlora)["fits"]  # it is loaded whole first
+
+
+GPT_OSS_20B = {"num_hidden_layers": 24, "num_local_experts": 32}
+QWEN3_30B = {"vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32}
+QWEN3_30B |= {"num_key_value_heads": 4, "head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768}
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "flags", "weights"),
+    [
+        ("gpt_oss", GPT_OSS_20B, "--gpu-memory=16GiB base_model.quantize_embeddings=true", 13.77e9 - 1.09e9),
+        ("qwen3_moe", QWEN3_30B | {"num_experts_per_tok": 8}, "--gpu=rtx4090 base_model.quantization=nf4", 17.2e9),
+        ("llama", EIGHT_B, "--gpu=h100 adapter=null", 16.1e9),
+    ],
+    ids=["gpt-oss-20b", "Qwen3-30B-A3B", "8B, every weight"],
+)
+@pytest.mark.slow_after(1)
+def test_todays_large_models_fit_one_gpu(tmp_path, family, shape, flags, weights):
+    config = AutoConfig.for_model(family, **shape)
+    if family == "gpt_oss":  # whose published files take 13.8 GB
+        config.quantization_config = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
+    config.save_pretrained(tmp_path)
+    found = json.loads(ftcli("plan", tmp_path, "--json", "--length=2048", *flags.split()).stdout)
+    assert found["fits"] and not found["overrides"] and found["memory"]["compact"] == (family == "llama")
+    assert found["memory"]["weights"] == pytest.approx(weights, 0.01)
 
 
 @pytest.mark.slow

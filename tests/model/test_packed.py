@@ -9,6 +9,7 @@ from packed_checkpoints import FP8, KINDS, fp8, integers, packed_and_twin
 from peft import PeftModel
 from scoring import packer_of, scorer_of
 from toys import assert_same_tensors, gradients, randomise_lora, save_model, stock_loss, tiny_model, uneven_examples
+from transformers.integrations import moe
 
 from ftcli.model.adapter import add_lora
 from ftcli.model.base import config_alone
@@ -81,7 +82,8 @@ CASES = {
 def test_loss_and_gradient_are_those_of_the_twin(tmp_path, monkeypatch, case, recomputes):
     write, keys = CASES[case]
     write(tmp_path)
-    if recomputes:  # and a weight is then several pieces
+    if recomputes:  # and a weight is then several pieces, and experts are multiplied as on an older GPU
+        monkeypatch.setattr(moe, "_can_use_grouped_mm", lambda *_: False)
         monkeypatch.setitem(products.UNPACKED_AT_ONCE, "cpu", 1000)
     base = config_alone(BaseModel(name=str(tmp_path / "packed"), **keys))
     model = load_model(base, torch.float32, keeps_packed=True)

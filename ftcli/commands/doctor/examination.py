@@ -25,7 +25,12 @@ _TIMES_AS_LONG_TO_COMPILE = 3
 _SECRET_NAMES = re.compile("TOKEN|SECRET|PASSWORD|KEY|PROXY", re.IGNORECASE)
 _SHORTEST_SECRET = 8  # characters; masking a value such as 1 or true would garble the text
 _LIBRARIES = ("torch", "triton", "transformers", "tokenizers", "peft", "accelerate", "safetensors", "pydantic")
-_EXTRAS = {"bitsandbytes": "bitsandbytes", "deepspeed": "deepspeed", "math": "math-verify"}
+_EXTRAS = {
+    "bitsandbytes": "bitsandbytes",
+    "compressed-tensors": "compressed-tensors",
+    "deepspeed": "deepspeed",
+    "math": "math-verify",
+}
 
 
 def examine(recipe: Recipe | None, only: Sequence[str], each: Callable[[CheckResult], None]) -> Diagnosis:

@@ -142,6 +142,8 @@ def _lines(
         epochs, batch_size, learning_rate = classify_settings(survey.count, config)
     yield _commented(f"  epochs: {epochs}", "passes over the data")
     yield _commented(f"  batch_size: {batch_size}", "rows in a step; it does not set memory use")
+    if earlier and earlier.recipe.trainer.quantize_for and trainer != "reward":
+        yield _commented(f"  quantize_for: {earlier.recipe.trainer.quantize_for}", "as in the earlier run")
     if learning_rate:
         yield "optimizer:"
         yield _commented(f"  learning_rate: {learning_rate:g}", "for this model's width; a wider model needs less")

@@ -41,6 +41,10 @@ class Packing(NamedTuple):
         dtype: torch.dtype = getattr(torch, self.code)
         return padded * dtype.itemsize
 
+    @property
+    def row_bytes(self) -> int:
+        return self.code_bytes + self.groups * (self.scale_type.itemsize + self.has_zeros)
+
     def join(self, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
         """Returns the rows' bytes, [..., rows, bytes]. Scales and int8 zeros are [..., rows, groups]."""
         parts = [_as_type(part, torch.uint8) for part in (codes, scales, zeros) if part is not None]

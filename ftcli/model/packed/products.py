@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor
+from transformers.integrations.moe import _grouped_mm
 
 from ftcli.model.packed.packing import Packing
 
-UNPACKED_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26, "mps": 1 << 24, "meta": 1 << 62}  # values
+UNPACKED_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 25, "mps": 1 << 24, "meta": 1 << 62}  # values
 
 
 def pieces(count: int, size: int, device: torch.device) -> list[slice]:
@@ -62,5 +63,5 @@ def grouped_product(rows: Tensor, packed: Tensor, packing: Packing, is_transpose
         experts = used_on_device[run]
         matrices = packing.unpack(packed[experts], rows.dtype)
         matrices = matrices.mT if is_transposed else matrices
-        outputs[start:end] = torch._grouped_mm(rows[start:end].contiguous(), matrices, ends[experts] - start)
+        outputs[start:end] = _grouped_mm(rows[start:end].contiguous(), matrices, ends[experts] - start)
     return outputs

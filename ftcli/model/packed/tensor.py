@@ -169,6 +169,12 @@ def _grouped(rows: Tensor, weight: Any, offs: Tensor | None = None, *others: Any
     return grouped_product(rows, weight.packed, weight.packing, weight.is_transposed, offs)
 
 
+def _grouped_gradients(_: Tensor, weight: PackedTensor, offs: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the gradient of the rows, and for the frozen weight a zero that takes no memory."""
+    gradient = grouped_product(upstream, weight.packed, weight.packing, not weight.is_transposed, offs)
+    return gradient, upstream.new_zeros(()).expand(weight.shape)
+
+
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten.detach.default: _same,
     aten.alias.default: _same,
@@ -186,4 +192,7 @@ _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten.mm.default: _product,
     aten.addmm.default: _product_and_bias,
     aten._grouped_mm.default: _grouped,
+    # transformers uses these two on a GPU before the A100.
+    torch.ops.transformers.grouped_mm_fallback.default: _grouped,
+    torch.ops.transformers.grouped_mm_fallback_backward.default: _grouped_gradients,
 }

@@ -26,13 +26,14 @@ def pack(weight: Tensor, kind: Quantization, is_transposed: bool = False) -> Pac
     # An nf4 scale is its group's largest weight, which the weight's type holds exactly.
     packing = Packing(kind.value, columns, GROUP, weight.dtype if kind == NF4 else torch.float32)
     rounded = _in_nf4 if kind == NF4 else _in_int8
-    parts = []
+    shape = (*matrices.shape[:-1], packing.row_bytes)
+    packed = torch.empty(shape, dtype=torch.uint8, device=weight.device)
     for piece in pieces(len(matrices), matrices[0].numel(), weight.device):
         padded = F.pad(matrices[piece], (0, packing.groups * GROUP - columns)).contiguous()
         codes, scales = rounded(padded)
         leading = padded.shape[:-1]
-        parts.append(packing.join(codes.view(*leading, -1), scales.view(*leading, -1).to(packing.scale_type)))
-    return PackedTensor(torch.cat(parts), packing, weight.dtype, is_transposed)
+        packed[piece] = packing.join(codes.view(*leading, -1), scales.view(*leading, -1).to(packing.scale_type))
+    return PackedTensor(packed, packing, weight.dtype, is_transposed)
 
 
 def packed_bytes(kind: Quantization, size: int) -> float:
@@ -85,8 +86,10 @@ def token_tables(model: Any) -> list[Tensor]:
 
 def pack_token_tables(model: Any) -> None:
     """Rounds the embedding and the head to int8, in place, unless the checkpoint has packed them."""
-    tables = [table for table in token_tables(model) if not isinstance(table, PackedTensor)]
-    _replace(model, tables, lambda table: pack(table, Quantization.INT8))
+    for index in range(len(token_tables(model))):  # no list holds the first while the second is packed
+        table = token_tables(model)[index]
+        if not isinstance(table, PackedTensor):
+            _replace(model, [table], lambda weight: pack(weight, Quantization.INT8))
 
 
 def packed_weights(model: nn.Module) -> dict[str, PackedTensor]:
