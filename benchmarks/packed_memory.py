@@ -28,7 +28,7 @@ _KEYS = {"nf4": "base_model.quantization=nf4", "mxfp4": "base_model.quantize_emb
 
 
 def save(kind: str, layers: int, folder: Path) -> None:
-    """Saves a random model: gpt-oss in MXFP4, or else Qwen3-MoE. For nf4 it is in bf16, as such models are published."""
+    """Saves a random model: gpt-oss in MXFP4, or else Qwen3-MoE. For nf4 it is in bf16, as published."""
     family = "gpt_oss" if kind == "mxfp4" else "qwen3_moe"
     config = AutoConfig.for_model(family, num_hidden_layers=layers, num_experts_per_tok=4, **_SHAPE, **_EXPERTS[family])
     with torch.device("meta"):

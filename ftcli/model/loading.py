@@ -18,6 +18,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
+    modeling_utils,
 )
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -146,6 +147,8 @@ def _quantising(base: ModelInfo, dtype: torch.dtype) -> Iterator[None]:
     with ExitStack() as stack:
         if spec.quantization or base.dequantised_from:
             stack.enter_context(patch.dict(os.environ, {ONE_AT_A_TIME: "1"}))
+            # transformers would reserve the unpacked model's size on the GPU, or else nearly all of its memory.
+            stack.enter_context(patch.object(modeling_utils, "caching_allocator_warmup", lambda *_: None))
         if spec.quantization and spec.quantize_experts and expert_count(base.config):
             stack.enter_context(packing_experts(skeleton(base, dtype), spec.quantization))
         yield

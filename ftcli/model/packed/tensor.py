@@ -77,7 +77,7 @@ class PackedTensor(Tensor):
 # Each function below stands in for an operator. It returns None for arguments that it has no shortcut for.
 
 
-def _same(weight: PackedTensor, **_: Any) -> Tensor:
+def _same(weight: PackedTensor) -> Tensor:
     return weight.holding(weight.packed)
 
 
@@ -178,7 +178,7 @@ def _grouped_gradients(_: Tensor, weight: PackedTensor, offs: Tensor, upstream: 
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten.detach.default: _same,
     aten.alias.default: _same,
-    aten.clone.default: _same,  # nothing writes to either copy
+    aten.clone.default: lambda weight, **_: weight.holding(weight.packed.clone()),
     aten._to_copy.default: _moved,
     aten.t.default: _transposed,
     aten.transpose.int: _transposed,
