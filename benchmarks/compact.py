@@ -1,7 +1,8 @@
 """Compares ways of updating bf16 weights with fp32 masters, by the evaluation loss of a full fine-tune.
 
-python -m benchmarks.compact RECIPE [--ways masters,stochastic,compensated,nearest] [OVERRIDE ...]
+python -m benchmarks.compact RECIPE [--ways fp32,masters,stochastic,compensated,nearest] [OVERRIDE ...]
 
+    fp32          trainer.precision: fp32. The other four compute in bf16
     masters       optimizer.compact: false
     stochastic    optimizer.compact: true
     compensated   as that, but rounded to the nearest, with the error kept in 2 more bytes and added to the next update
@@ -24,7 +25,7 @@ from ftcli.cli.app import app
 from ftcli.engines.compact import CompactEngine
 from ftcli.model.precision import has_bf16
 
-WAYS = ("masters", "stochastic", "compensated", "nearest")
+WAYS = ("fp32", "masters", "stochastic", "compensated", "nearest")
 _ROUNDING = "ftcli.engines.compact.round_stochastically"
 
 
@@ -72,7 +73,8 @@ def losses(recipe: Path, way: str, overrides: list[str]) -> list[float]:
         "nearest": patch(_ROUNDING, lambda weight, dtype, _: weight.to(dtype)),
     }
     with tempfile.TemporaryDirectory() as folder, fast_bf16_products(), changes.get(way, nullcontext()):
-        settings = ["trainer.precision=bf16", f"optimizer.compact={way != 'masters'}", f"output_dir={folder}/run"]
+        settings = [f"trainer.precision={'fp32' if way == 'fp32' else 'bf16'}", f"output_dir={folder}/run"]
+        settings.append(f"optimizer.compact={way not in ('fp32', 'masters')}")
         app(["train", str(recipe), *overrides, *settings], standalone_mode=False)  # in this process, with the patches
         lines = map(json.loads, Path(folder, "run/metrics.jsonl").read_text(encoding="utf-8").splitlines())
         return [line["loss"] for line in lines if line["split"] == "eval"]

@@ -1,5 +1,6 @@
 """Compares a recipe with its tokenised rows: warns of what may not be meant, and refuses keys that have no effect."""
 
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +13,11 @@ from ftcli.data.cache.splits import Split
 from ftcli.data.checks import missing_tools
 from ftcli.errors import InputError, listing
 from ftcli.model.positions import rope_group
+from ftcli.model.structure import expert_count
 from ftcli.recipe import template
 from ftcli.recipe.data import Task
+from ftcli.recipe.load import flattened
+from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.rewards import Judge, Model
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Kto, TrainVision
@@ -28,6 +32,7 @@ def data_warnings(recipe: Recipe, models: RunModels, data: DataSummary) -> Itera
         yield from label_warnings(models.base, models.classes, data.preview, data.eval)
     if models.has_chats:
         yield from _other_templates(recipe, data.preview, models.merger.renderer.template)
+    yield from _other_rounding(recipe, bool(expert_count(models.base.config)))
     if recipe.trainer.task == Task.REWARDED and _rope_changes_within_samples(recipe, models, data.preview):
         yield "RoPE changes within a sample's length here, so early tokens are not scored as they were drawn"
     judges = [*recipe.trainer.reward_specs, *recipe.evaluation.metrics]
@@ -142,6 +147,22 @@ def _other_templates(recipe: Recipe, train: Split, chat_template: str | None) ->
     if names:
         fix = f"`ftcli init DATA --from-run {model.parent}` carries those over"
         yield f"{key} was trained with another {' and '.join(names)}. If that is not meant, {fix}"
+
+
+def _other_rounding(recipe: Recipe, has_experts: bool) -> Iterator[str]:
+    """Yields a warning if a run's adapter is trained further on a base that is rounded in another way."""
+    if not isinstance(recipe.adapter, ContinuedLora) or recipe.adapter.path.name != "model":
+        return
+    state = RunFolder(recipe.adapter.path.parent).state()
+    if not state:
+        return
+    keys = ["base_model.quantization", "base_model.quantize_embeddings", "trainer.quantize_for"]
+    if has_experts and recipe.base_model.quantization:
+        keys.append("base_model.quantize_experts")
+    before, now = flattened(state.identity.recipe), flattened(recipe)
+    settings = [f"{key}={json.dumps(before.get(key))}" for key in keys if before.get(key) != now.get(key)]
+    if settings:
+        yield f"adapter.path was trained on weights that were rounded otherwise. For those, set {' '.join(settings)}"
 
 
 def _fixed_words(recipe: Recipe) -> set[tuple[str, ...]]:

@@ -12,7 +12,6 @@ from ftcli.engines.ranks import Ranks
 from ftcli.forward.activation_memory import offload_inputs
 from ftcli.model.adapter import add_lora, continue_lora, untrained_rows
 from ftcli.model.base import ModelInfo
-from ftcli.model.compressed import require_storable
 from ftcli.model.expert_lora import expert_adapters, is_low_rank_capable
 from ftcli.model.loading import train_text_weights
 from ftcli.model.precision import DTYPES
@@ -43,8 +42,6 @@ def build_policy(recipe: Recipe, models: RunModels, ranks: Ranks, observer: Obse
     base = models.base
     dtype = torch.float32 if recipe.has_fp32_weights else DTYPES[recipe.trainer.precision]
     model = load_for(recipe.engine, base, dtype, recipe.adapter, ranks, recipe.keeps_base_packed)
-    if recipe.trainer.quantize_for:
-        require_storable(model, recipe.trainer.quantize_for, "trainer.quantize_for")
     markers = models.merger.renderer.marker_ids if models.has_chats else models.stop_ids
     adapter, rows = make_trainable(model, recipe, base, models.stop_ids, markers, ranks)
     if recipe.trainer.recomputes:

@@ -113,7 +113,8 @@ def _lines(result: Exported) -> list[str]:
     where = result["file"] or result["folder"]
     lines = [f"Wrote step {result['step']:,} to {where}, in {result['quantization'] or result['dtype']}."]
     if not result["file"]:
-        lines.append(f"Loaded again by transformers, its logits are within {result['difference']:.2g} of the run's.")
+        again = "Unpacked again" if result["quantization"] else "Loaded again by transformers"
+        lines.append(f"{again}, its logits are within {result['difference']:.2g} of the run's.")
         if result["kept"] is not None:
             lines.append(f"It keeps {result['kept']:.1%} of the tuning.")
     lines += map(_proven, result["proofs"])

@@ -260,8 +260,10 @@ class Model:
             adapter = continue_lora(model, self.base, recipe.adapter, [])
         served = recipe.trainer.quantize_for
         if served and (recipe.adapter or not self.is_tuned):  # a whole tuned model is rounded already
-            trained_in = DTYPES[self.stored.recipe.trainer.precision if self.is_tuned else recipe.trainer.precision]
             dtype = DTYPES[recipe.trainer.precision]
+            trained_in = DTYPES.get(self.stored.recipe.trainer.precision, dtype)
+            if recipe.adapter and not adapter:  # the base, which training froze
+                model.requires_grad_(False)
             round_once(model, served, trained_in, scratch.copy if scratch else lambda weight: weight.to(dtype))
         return adapter
 

@@ -129,6 +129,7 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
     else:
         models, data = prepare(recipe, observer)
         first_plan = plan_memory(recipe, models, data, devices)
+    first_plan.require_possible(recipe)
 
     tried: list[tuple[list[str], Plan]] = []
     for overrides, candidate in _candidates(recipe, request.gpus):

@@ -105,7 +105,9 @@ def _plan(recipe: Recipe, models: RunModels, data: DataSummary) -> Plan:
     device = choose_device(recipe.engine.device, alone=count == 1 and recipe.engine.type == "ddp")
     if recipe.trainer.precision == Precision.AUTO:
         recipe = recipe.updated("trainer", precision=choose_precision(Precision.AUTO, device))
-    return plan_memory(recipe, models, data, devices(recipe, device, count))
+    plan = plan_memory(recipe, models, data, devices(recipe, device, count))
+    plan.require_possible(recipe)
+    return plan
 
 
 def _rewards(

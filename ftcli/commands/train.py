@@ -177,8 +177,7 @@ def _plan_for(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks
 def _plan(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks, observer: Observer) -> Plan:
     """Plans the memory and reports the plan, before any weights are fetched. It raises if the run cannot fit."""
     plan = _plan_for(recipe, models, data, ranks)
-    for conflict in plan.incompatibilities(recipe):  # the precision and the model's layers are known only now
-        raise InputError(str(conflict))
+    plan.require_possible(recipe)
     require_room(plan)
     observer.note(described(plan.facts()))
     for warning in memory_warnings(plan):

@@ -125,6 +125,7 @@ def _alternatives(plan: Plan) -> Iterator[tuple[str, str, Plan]]:
         if not recipe.adapter:
             words = f"adapter.type=lora and {words}"
         yield "adapter", words, adapted.changed("base_model", quantization=Quantization.NF4)
+    yield "rounding", "trainer.quantize_for=null", plan.changed("trainer", quantize_for=None)
     if recipe.adapter:
         yield "tables", "base_model.quantize_embeddings=true", plan.changed("base_model", quantize_embeddings=True)
     longest = max(len(sequence) for step in plan.steps for example in step for sequence in example.sequences)

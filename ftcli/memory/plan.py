@@ -4,12 +4,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
+
 from ftcli.build.data import DataSummary
 from ftcli.build.forward import build_packer, expected_optimizations
 from ftcli.build.run_models import TEACHER, RunModels
 from ftcli.data.branches import CALL_COST
 from ftcli.data.example import Example
 from ftcli.data.packing import Packer
+from ftcli.errors import InputError
 from ftcli.forward.activation_memory import TILE
 from ftcli.memory.activations import Activations
 from ftcli.memory.device import Devices
@@ -18,6 +21,8 @@ from ftcli.memory.images import ImageSizes, image_sizes
 from ftcli.memory.parameter_count import ParameterCount, count_frozen, count_parameters
 from ftcli.memory.workload import Epoch, epoch_of, heavy_steps, largest_step, loads, sharing_budget
 from ftcli.model.base import ModelInfo
+from ftcli.model.compressed import require_storable
+from ftcli.model.loading import skeleton
 from ftcli.model.structure import is_bidirectional
 from ftcli.recipe.compatibility import HYBRID, IMAGES, incompatibilities
 from ftcli.recipe.conflicts import Conflict
@@ -161,6 +166,14 @@ class Plan:
         if options.needs_reference and self.recipe.keeps_reference and not (is_named or is_own_reference):
             resident.append(Resident(self.model, self.recipe.base_model, is_reference=True))
         return resident
+
+    def require_possible(self, recipe: Recipe) -> None:
+        """Raises an InputError for what is refused in a recipe, now that its precision and its model are known."""
+        for conflict in self.incompatibilities(recipe):
+            raise InputError(str(conflict))
+        if recipe.trainer.quantize_for:
+            model = skeleton(self.subject.base, torch.float32)
+            require_storable(model, recipe.trainer.quantize_for, "trainer.quantize_for")
 
     def incompatibilities(self, recipe: Recipe) -> list[Conflict]:
         """Returns what would be refused in a recipe for this plan's model and data."""

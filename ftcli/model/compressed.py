@@ -14,7 +14,7 @@ from ftcli.model.carrying import stored_tensors
 from ftcli.model.compatibility import edited_json
 from ftcli.model.grids import Grid, grids_of
 from ftcli.model.packed.weights import token_tables
-from ftcli.model.structure import LINEAR, modules_of
+from ftcli.model.structure import LINEAR, expert_weights, modules_of
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.trainers import ServedFormat
 
@@ -34,9 +34,12 @@ def require_storable(model: Any, served: ServedFormat, place: str) -> None:
     grids = grids_of(model, served)
     weights = {name: weight.to("meta") for name, weight in model.named_parameters() if weight in grids}
     if grids.keys() <= set(token_tables(model)):
-        raise InputError(f"{place}: {served} has groups of 32 inputs, which fit no layer of this model.\n  Write fp8.")
+        cause = f"{place}: {served} has groups of 32 inputs, which fit no layer of this model."
+        raise InputError(f"{cause}\n  Leave it out, or write fp8 and serve the model with vLLM.")
     if served.is_gguf:
         return
+    if not all(weight in grids for weight in expert_weights(model).values()):
+        raise InputError(f"{place}: {served} has groups of 32 inputs, which do not fit these experts.\n  Write fp8.")
     are_matrices = all(weight.ndim == 2 for weight in revert_weight_conversion(model, weights).values())
     if not are_matrices or any(grid.is_transposed for grid in grids.values()):
         cause = f"{place}: {served} is for linear layers, and this family stores its weights in another way."
@@ -83,6 +86,8 @@ def write_settings(model: Any, grids: dict[str, Grid], folder: Path) -> None:
 def _whole_layers(model: Any, rounded: Collection[str], folder: Path) -> list[str]:
     """Returns the layers that are not quantised. transformers goes by the model's names, and vLLM by the files'."""
     in_model = {name for name in modules_of(model, LINEAR) if f"{name}.weight" not in rounded}
+    # A multimodal model may also be loaded as its text part alone, whose names lack this.
+    in_model |= {name.replace("language_model.", "") for name in in_model}
     stored = stored_tensors(BaseModel(name=str(folder.absolute())))
     whole = (name for name in stored if name.endswith(".weight") and f"{name}_scale" not in stored)
     in_files = {name.removesuffix(".weight") for name in whole if "norm" not in name.split(".")[-2]}

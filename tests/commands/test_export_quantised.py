@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from conftest import ROWS, Project, ftcli
+from families import shrunk_model
 from peft import PeftModel
 from safetensors.torch import load_file
 from toys import assert_same_tensors, save_model, tiny_model
@@ -51,6 +52,16 @@ def test_the_library_reads_the_weights_that_were_scored(project, served, is_trai
     assert (loss["export"]["value"] == pytest.approx(loss["run"]["value"], 1e-5)) == is_trained_for
     assert loss["export"]["value"] == pytest.approx(loss["run"]["value"], 0.1)
     assert "| Metric | Run | Export |" in (project.output / "export/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_multimodal_export_loads_as_its_text_part_too(project):
+    sizes = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64, "linear_value_head_dim": 16}
+    save_model(shrunk_model("qwen3_5_moe", hidden_size=64, head_dim=32, **sizes), project.folder / "base")
+    project.run("train", "base_model=base", "adapter.r=2", "trainer.max_steps=1")
+    export("run", quantize="int4", check=False)
+    _, report = AutoModelForCausalLM.from_pretrained("run/export", output_loading_info=True)
+    assert not report["missing_keys"]
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +122,7 @@ def test_flags_that_cannot_be_met_are_refused(two, tmp_path, llama_folder):
         ([b, "--merge-weight=1"], "there are 2 runs"),
         ([b, "--merge-density=0.2"], "linear keeps every entry"),
         ([b, "--merge-method=ties", "--merge-density=1"], "between 0 and 1"),
+        ([b, b], "is given twice"),
         ([b, "--adapter-only"], "is a whole model"),
         ([f"--merge={tmp_path / 'other'}"], "has another base model"),
         ([f"--merge={tmp_path / 'dora'}"], "is DoRA"),

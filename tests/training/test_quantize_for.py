@@ -103,6 +103,10 @@ def test_each_step_is_the_formulas_and_the_export_has_the_rounded_weights(projec
     ftcli("export", "run")
     exported = load_file("run/export/model.safetensors")
     assert_same_tensors(exported, {name: weight.detach() for name, weight in weights()}, 2e-3)  # a few codes may differ
+    if has_adapter:
+        project.recipe["adapter"] = {"path": "run/model"}
+        going_on = project.report("trainer.quantize_for=null", "output_dir=next")
+        assert any('trainer.quantize_for="q4_0"' in warning for warning in going_on["warnings"])
     assert stock_loss(type(project.model).from_pretrained("run/export"), rows).item() == pytest.approx(last, 1e-5)
 
 
@@ -144,4 +148,9 @@ def test_what_the_format_cannot_hold_is_refused_before_training(project):
     save_model(tiny_model("gpt2"), project.folder / "gpt2")
     assert "fit no layer" in project.run("train", "base_model=odd", status=2).stderr
     assert "in another way" in project.run("train", "base_model=gpt2", "trainer.quantize_for=fp8", status=2).stderr
+    save_model(tiny_model("mixtral", intermediate_size=48), project.folder / "experts")
+    assert (
+        "fit these experts"
+        in project.run("plan", "base_model=experts", "trainer.quantize_for=int4", "--gpu=l4", status=2).stderr
+    )
     assert "embedding or head" in project.run("train", "adapter.target_modules=[lm_head]", status=2).stderr

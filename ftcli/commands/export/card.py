@@ -65,7 +65,9 @@ def _data_of(run: SavedRun) -> str:
 def _merge_in_words(merge: Merge) -> str:
     parts = [f"{_data_of(run)} at weight {weight:g}" for run, weight in zip(merge.runs, merge.weights, strict=True)]
     method = merge.method if merge.method == Method.LINEAR else f"{merge.method}, at density {merge.density:g}"
-    return f"That adapter is merged with others ({method}). They were trained on {'; '.join(parts)}."
+    return (
+        f"This model merges {len(parts)} adapters ({method}), that one first. They were trained on {'; '.join(parts)}."
+    )
 
 
 def _scores(export: Exported, runs: Sequence[SavedRun]) -> Iterator[str]:

@@ -92,7 +92,9 @@ def merge_of(
     if method not in (None, *Method):
         raise InputError(f"--merge-method: there is no {method}.\n  Write one of {', '.join(Method)}.")
     chosen = Method(method or Method.LINEAR)
-    if weights is not None and (len(weights) != len(runs) or not all(map(math.isfinite, weights))):
+    if weights is not None and not all(map(math.isfinite, weights)):
+        raise InputError("--merge-weight: a weight is not finite.\n  Write a number such as 0.5.")
+    if weights is not None and len(weights) != len(runs):
         raise InputError(f"--merge-weight: there are {len(runs)} runs.\n  Give a number for each, in their order.")
     if density is not None and chosen == Method.LINEAR:
         raise InputError("--merge-density: linear keeps every entry.\n  Leave it out, or choose ties or dare.")
@@ -103,7 +105,9 @@ def merge_of(
 
 
 def _require_common_base(runs: Sequence[SavedRun]) -> None:
-    for run in runs:
+    for index, run in enumerate(runs):
+        if any(run.fingerprint == earlier.fingerprint for earlier in runs[:index]):
+            raise InputError(f"--merge: the adapter of {run.name} is given twice.\n  To scale it, use --merge-weight.")
         if not (run.recipe.adapter and run.recipe.trainer.generates):
             raise InputError(f"--merge: {run.name} is not an adapter of a model that writes text.\n  Leave it out.")
         if run.recipe.trainer.quantize_for:

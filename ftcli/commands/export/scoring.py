@@ -44,7 +44,7 @@ class ExportScorer:
             except (FtcliError, RuntimeError, MemoryError) as error:
                 if not (isinstance(error, FtcliError) or is_out_of_memory(error)):
                     raise
-                self.observer.warn(f"The export was not scored: {first_line(error)}")
+                self.observer.warn(f"The export was not scored beside {run.name}: {first_line(error)}")
                 continue
             metrics = summary["metrics"].items()
             yield {

@@ -110,7 +110,11 @@ class WeightWriter:
         losses: list[str] = []
         saved = Saved(self.dtype, difference, kept, before, tuned, code, adapts_embeddings)
         if self.options.compressed_as not in (None, model.recipe.trainer.quantize_for):
-            return saved, losses  # its rounding is meant, and the task's metrics show what that costs
+            if kept is not None and not kept >= ENOUGH_KEPT:  # its rounding is meant, so fp32 would not help
+                served = self.options.compressed_as
+                fix = f"Check its scores, or train with trainer.quantize_for: {served}"
+                self.observer.warn(f"In {served}, the export keeps only {kept:.0%} of the tuning. {fix}")
+            return saved, losses
         # The comparisons are negated so that NaN fails them.
         if self.dtype == Precision.FP32 and not difference <= 1e-3 * scale:
             cause = f"The exported model's logits are {difference:.2g} from the run's, so it was not saved."
@@ -126,7 +130,9 @@ class WeightWriter:
         """Returns the precision to write in. auto is the base model's, but fp32 for an adapter or a run in fp32."""
         if self.options.dtype != Precision.AUTO:
             return Precision(self.options.dtype)
-        if self.options.compressed_as:  # whose kernels compute in half precision
+        recipe = self.model.stored.recipe
+        must_be_exact = recipe.trainer.quantize_for and not recipe.adapter  # every weight has trained, in fp32
+        if self.options.compressed_as and not must_be_exact:  # its kernels compute in half precision
             return precision_of(self.model.base.config.dtype)
         is_on_grid = self.options.is_gguf and self.model.recipe.trainer.quantize_for
         if self.options.adapter_only or is_on_grid or self._trained_in == torch.float32:
@@ -172,6 +178,7 @@ class WeightWriter:
             self.template,
             model.stop_ids,
             self._trained_in,
+            rounds_to_nearest=bool(model.recipe.trainer.quantize_for),
             rounds_for=compressed_as or model.recipe.trainer.quantize_for,
             compresses=bool(compressed_as),
             processor=processor,
