@@ -50,6 +50,13 @@ class Queue:
     wait = wait_event = wait_stream = synchronize = __enter__ = __exit__ = _nothing
 
 
+class HostGenerator(torch.Generator):
+    """This build of torch has no generator for CUDA, and the simulated kernels are the CPU's."""
+
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls)
+
+
 def install(gpus=1):
     """Gives this process an H100, and returns what watches it. Each of several ranks takes its own for cuda:0."""
     with patch.object(torch, "compile", lambda function, **_: function):
@@ -89,6 +96,7 @@ def install(gpus=1):
     torch.cuda.get_rng_state = watcher.random_state
     generator = SimpleNamespace(clone_state=lambda: None, graphsafe_set_state=lambda _: None)
     torch.cuda.default_generators = (generator,) * gpus
+    torch.Generator = HostGenerator
     for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
         cards.answer_with(torch._C, name, None)
     torch.cuda.CUDAGraph = Graph

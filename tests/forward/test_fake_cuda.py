@@ -46,18 +46,18 @@ RUNS = {
     "muon_clip": ["base_model=fused", "optimizer={type: muon_clip, tau: 1}"],
     "hybrid": ["base_model=hybrid", LORA, GRPO],
     "experts": ["base_model=experts", "adapter={r: 2, experts: true}"],
-    "packed": ["base_model={name: packed, quantize_embeddings: true}", "adapter={r: 2, experts: true}", GRPO],
     "quantize_for": [LORA, "trainer.quantize_for=q8_0"],
 }
+PACKED = ["base_model={name: packed, quantize_embeddings: true}", "adapter={r: 2, experts: true}", GRPO]
 BF16 = ["trainer.precision=bf16", "trainer.max_steps=4", "optimizer.learning_rate=0.01"]
 IN_BF16 = {
     "flash": [LORA, *BF16],
     "flash, full": [*BF16, "base_model=windowed", "trainer.activation_checkpointing=true"],
     "flash, qlora": [LORA, *BF16, "base_model.quantization=nf4", "trainer.activation_checkpointing=true"],
-    "flash, compact": [*BF16, "optimizer.compact=true", "trainer.quantize_for=fp8"],
     "cudnn": [LORA, *BF16, "trainer.micro_batch_tokens=1"],
     "fp8": [LORA, *BF16, "trainer.precision=fp8", "engine.compile=false"],
 }
+COMPACT = [*BF16, "optimizer.compact=true", "trainer.quantize_for=fp8"]
 ONE_ROW = ["trainer.batch_size=1", "data.eval=null", "data.shuffle=false"]  # since Triton's interpreter is slow
 WITH_LIGER = {
     "liger": [LORA, "base_model=llama", *ONE_ROW],
@@ -130,6 +130,7 @@ def all_cases(project):
     cases = {name: {"overrides": [*overrides, *COMMON]} for name, overrides in RUNS.items()}
     cases |= {name: {"overrides": [*COMMON, *overrides]} for name, overrides in (IN_BF16 | DEEP).items()}
     cases |= {name: {"overrides": [*COMMON, *overrides], "with_liger": True} for name, overrides in WITH_LIGER.items()}
+    cases |= {"packed": {"overrides": [*PACKED, *COMMON]}, "compact": {"overrides": [*COMMON, *COMPACT]}}
     cases |= {fault: cases[name] | {"fault": fault} for fault, name in FAULTS.items()}
     for names, checked in CHECKED.items():
         for name in names:
@@ -194,7 +195,7 @@ def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_at_most_at_a_steps_end(sim
     found = simulated[name]
     assert used(found) >= {"prefix_tree", "fused_layers"}
     assert found["waits"] == [] and found["loaded_on"] == ["cuda"]
-    runs_ahead = name in ("sft", "dpo", "reward", "kto", "long prompt", "experts", "dropout")
+    runs_ahead = name in ("sft", "dpo", "reward", "kto", "long prompt", "experts", "dropout", "quantize_for")
     assert found["step_waits"] == ["read"] * (not runs_ahead)  # of the gradient's norm
     assert was_said(found, "through FlexAttention") == (name != "by subtree")
     assert not any(was_said(found, words) for words in ("does not suit", "do not suit", "Going on without"))
@@ -204,6 +205,15 @@ def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_at_most_at_a_steps_end(sim
         assert "cuda_graphs" in used(found) and found["replays"] > 10
     if name != "dropout":  # padding changes the draws
         assert_same_steps(found, on_the_cpu(project, monkeypatch, [*RUNS[name], *COMMON]))
+
+
+@pytest.mark.slow
+def test_packed_experts_and_compact_tuning_give_the_cpus_steps(simulated, project, monkeypatch):
+    """Both wait for the device within a step: for the experts' counts of tokens, and for the gradient's norm."""
+    assert_same_steps(simulated["packed"], on_the_cpu(project, monkeypatch, [*PACKED, *COMMON]))
+    losses = [line["loss"] for line in on_the_cpu(project, monkeypatch, [*COMMON, *COMPACT])]
+    assert used(simulated["compact"]) >= {"flash2", "cudnn"}
+    assert [line["loss"] for line in simulated["compact"]["metrics"]] == pytest.approx(losses, 2e-2)
 
 
 @pytest.mark.slow

@@ -56,7 +56,7 @@ def grouped_product(rows: Tensor, packed: Tensor, packing: Packing, is_transpose
     """
     bounds = [0, *ends.tolist()]
     used = [expert for expert in range(len(packed)) if bounds[expert] < bounds[expert + 1]]
-    used_on_device = torch.tensor(used, dtype=torch.int64, device=packed.device)
+    used_on_device = torch.tensor(used, dtype=torch.int64, device="cpu").to(packed.device, non_blocking=True)
     outputs = rows.new_zeros(len(rows), packed.shape[1] if is_transposed else packing.columns)
     for run in pieces(len(used), packed.shape[1] * packing.columns, packed.device):
         start, end = bounds[used[run][0]], bounds[used[run][-1] + 1]
