@@ -58,7 +58,7 @@ def _store_in_mxfp4(folder: Path) -> None:
 
 def _store_compressed(model: Any, served: ServedFormat, folder: Path) -> None:
     grid = Grid(served, 128)
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, weight in load_file(folder / "model.safetensors").items():
         tensors |= compressed(name, weight, grid, torch.bfloat16) if name.endswith("_proj.weight") else {name: weight}
     _replace_weights(tensors, folder)

@@ -98,7 +98,7 @@ def export(
         if as_json:
             print_json(result)
         else:
-            out.print("\n".join(_lines(result)))
+            out.print("\n".join(_lines(result, bool(merge))))
             for scores in result["scores"]:
                 out.print(f"\nOn {scores['rows']:,} evaluation rows of {scores['run']}, with 95% intervals:")
                 out.print(_table(scores))
@@ -109,13 +109,14 @@ def _confirm(question: str) -> bool:
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
-def _lines(result: Exported) -> list[str]:
+def _lines(result: Exported, is_merge: bool) -> list[str]:
     where = result["file"] or result["folder"]
     lines = [f"Wrote step {result['step']:,} to {where}, in {result['quantization'] or result['dtype']}."]
     if not result["file"]:
         again = "Unpacked again" if result["quantization"] else "Loaded again by transformers"
-        lines.append(f"{again}, its logits are within {result['difference']:.2g} of the run's.")
-        if result["kept"] is not None:
+        source = "the merged adapters'" if is_merge else "the run's"
+        lines.append(f"{again}, its logits are within {result['difference']:.2g} of {source}.")
+        if result["kept"] is not None and not is_merge:
             lines.append(f"It keeps {result['kept']:.1%} of the tuning.")
     lines += map(_proven, result["proofs"])
     if result["client_sends"]:

@@ -225,7 +225,7 @@ def loading_peak(recipe: Recipe, model: ParameterCount, on: Devices) -> float:
     if not (spec.quantization or (spec.quantize_embeddings and recipe.engine.type == "ddp")):
         return 0
     size = DTYPES[recipe.trainer.precision].itemsize
-    unpacked = 0  # what is whole until it is packed
+    unpacked = 0.0  # what is whole until it is packed
     if spec.quantization and spec.quantize_experts and model.experts:  # the experts apart, and stacked
         unpacked += 2 * size * model.largest_in_blocks
     if spec.quantize_embeddings:  # all of them, until the first is packed
