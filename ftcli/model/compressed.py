@@ -32,7 +32,6 @@ def require_storable(model: Any, served: ServedFormat, place: str) -> None:
     The model must have no adapter yet. `place` is the key or the flag that asks for the format.
     """
     grids = grids_of(model, served)
-    weights = {name: weight.to("meta") for name, weight in model.named_parameters() if weight in grids}
     if grids.keys() <= set(token_tables(model)):
         cause = f"{place}: {served} has groups of 32 inputs, which fit no layer of this model."
         raise InputError(f"{cause}\n  Leave it out, or write fp8 and serve the model with vLLM.")
@@ -40,6 +39,7 @@ def require_storable(model: Any, served: ServedFormat, place: str) -> None:
         return
     if not all(weight in grids for weight in expert_weights(model).values()):
         raise InputError(f"{place}: {served} has groups of 32 inputs, which do not fit these experts.\n  Write fp8.")
+    weights = {name: weight.to("meta") for name, weight in model.named_parameters() if weight in grids}
     are_matrices = all(weight.ndim == 2 for weight in revert_weight_conversion(model, weights).values())
     if not are_matrices or any(grid.is_transposed for grid in grids.values()):
         cause = f"{place}: {served} is for linear layers, and this family stores its weights in another way."

@@ -48,8 +48,9 @@ def stored_as(config: Any) -> str | None:
         return str(Quantization.INT8)
     if is_fp8(stored):
         return "fp8"
-    if integer_kind(stored):
-        return integer_kind(stored)
+    integers = integer_kind(stored)
+    if integers:
+        return integers
     method = str(stored.get("quant_method", "an unknown kind"))
     family = getattr(config, "model_type", "")
     if method == "mxfp4" and "gpt_oss" not in family:
