@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-EXTRAS := dev,benchmarks,bitsandbytes,compressed-tensors,deepspeed,gguf,math,sweep,vision
+EXTRAS := dev,benchmarks,bitsandbytes,compressed-tensors,deepspeed,gguf,math,mcp,sweep,vision
 # An environment in which each dependency has its lower bound from pyproject.toml.
 OLDEST := .venv/oldest
 # What many servers still pin. The tests load exports with it.

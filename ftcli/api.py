@@ -13,12 +13,13 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, cast
 
 from ftcli.commands.benchmarks.types import Benchmarked, BenchmarkRequest
 from ftcli.errors import InputError, RunError
 from ftcli.masking import masked
 from ftcli.observer import Observer
+from ftcli.processes import LOOPBACK
 from ftcli.results import Answer, CheckResult, Diagnosis, Evaluation, Exported, Pushed, Sweep, Trained
 
 if TYPE_CHECKING:
@@ -274,10 +275,37 @@ def chat(
 
     server = ServerFlags(model, api_key_variable, send)
     asking = Asking(run, like, base, _path(base_model), system, sampling or {}, seed, server)
-    answerer = open_answerer(open_asked(asking, observer), asking, Journal(), observer)
+    answerer = open_answerer(open_asked(asking, observer), asking, Journal(), observer, runs_program=False)
     if not answerer.server:
         answerer.load()
     return Chat(answerer)
+
+
+def serve(
+    run: ModelLike,
+    *,
+    host: str = LOOPBACK,
+    port: int = 8000,
+    api_key_variable: str | None = None,
+    bake_prompt: bool = False,
+    like: ModelLike | None = None,
+    base: bool = False,
+    system: str | None = None,
+    sampling: Mapping[str, float | None] | None = None,
+    base_model: StrPath | None = None,
+    on_ready: Callable[[str], None] = lambda url: None,
+    observer: Observer = _LOGGED,
+) -> NoReturn:
+    """Serves any model through OpenAI's chat completions API, until it is interrupted. `on_ready` is given the URL.
+
+    `sampling` has the keys of trainer.sampling, for what a request leaves out.
+    """
+    from ftcli.commands import serve as command
+    from ftcli.commands.generate.opening import Asking
+    from ftcli.serving.endpoint import ServerFlags
+
+    asking = Asking(run, like, base, _path(base_model), system, sampling or {}, 0, ServerFlags())
+    command.serve(asking, command.Address(host, port, api_key_variable), bake_prompt, observer, on_ready)
 
 
 def generate(

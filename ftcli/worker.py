@@ -11,7 +11,8 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
@@ -96,11 +97,14 @@ class Worker:
     def is_alive(self) -> bool:
         return not self._connection.closed
 
-    def call(self, method: str, *args: Any, timeout: float, interrupt: bool = False) -> Any:
+    def call(
+        self, method: str, *args: Any, timeout: float, interrupt: bool = False, since: Callable[[], float] | None = None
+    ) -> Any:
         """Calls a method of the host and returns its result, or raises Raised, Timeout or Crashed.
 
         The worker is killed after `timeout` seconds. With `interrupt`, it gets an alarm first, and lives on if that
-        stops the method. That is not for code which sets alarms itself, as math-verify does.
+        stops the method. That is not for code which sets alarms itself, as math-verify does. `since` gives the
+        monotonic time from which the seconds count, if that is not the call's start. It may move on meanwhile.
         """
         alarm = None
         patience = timeout
@@ -109,10 +113,13 @@ class Worker:
             patience += GRACE
         try:
             self._connection.send((method, args, alarm))
-            if not self._connection.poll(min(patience, _LONGEST_WAIT)):
-                kill_group(self.pid)
-                self.close()
-                raise Timeout.after(timeout)
+            left = patience
+            while not self._connection.poll(min(left, _LONGEST_WAIT)):
+                left = since() + patience - time.monotonic() if since else 0
+                if left <= 0:
+                    kill_group(self.pid)
+                    self.close()
+                    raise Timeout.after(timeout)
             answer = self._connection.recv()
         except (EOFError, OSError) as error:
             self.close()

@@ -46,6 +46,7 @@ def build_datasets(context: BuildContext, data: DataSummary, reference: Referenc
             context.observer.warn,
             context.closing,
             options.updates_per_batch,
+            batches_held=2 + max(1, options.steps_ahead),  # the last that was trained, the current one and those ahead
         )
     else:
         train, mismatched = _cached(context, data.train, data.order, reference)

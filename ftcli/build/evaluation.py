@@ -20,6 +20,7 @@ from ftcli.data.stream_state import seen_in_stream
 from ftcli.errors import InputError
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import Rollouts
+from ftcli.generation.turns import TurnReader
 from ftcli.generation.types import SamplingParams
 from ftcli.metrics.choices import Choices, build_choices
 from ftcli.metrics.judge import JudgeClient
@@ -177,7 +178,7 @@ def build_evaluator(
         require_compatible(context.recipe, CHOICES)
     params = SamplingParams(sampling, stop_ids, config.vocab_size)
     seed = context.recipe.trainer.seed
-    rollouts = Rollouts(params, context_length(config), seed, merger.tokens, merger.renderer.replies, agent)
+    rollouts = Rollouts(params, context_length(config), seed, TurnReader.of(merger), agent)
     choices, labels = _choices_and_labels(options, known_labels, merger, observer.warn)
     functions = _load_functions(context, options)
     judge = _connect_judge(context, options)

@@ -15,6 +15,7 @@ from ftcli.engines.ranks import Ranks
 from ftcli.extensions.hybrid import Hybrid
 from ftcli.extensions.moe import MixtureOfExperts
 from ftcli.extensions.qk_clip import QkClip
+from ftcli.extensions.routing_replay import RoutingReplay
 from ftcli.extensions.sequence_parallel import SequenceParallel
 from ftcli.extensions.vision.extension import Vision
 from ftcli.forward.extension import Extension
@@ -47,6 +48,8 @@ def choose_extensions(
     extensions += architecture_extensions(
         info.config, has_token_mixers, recipe.trainer.router_balancing if trains else 0
     )
+    if trains and recipe.trainer.replays_routing:
+        extensions.append(RoutingReplay())
     if trains and isinstance(recipe.optimizer, MuonClip):
         extensions.append(QkClip(recipe.optimizer.tau, observer.note))
     if recipe.engine.sequence_parallel > 1:

@@ -54,6 +54,8 @@ def build_vllm_generator(
         context.observer.note(f"Starting vLLM on GPU {', '.join(map(str, options.gpus))}")
         dtype = str(exporter.trained_in).removeprefix("torch.")
         command = server_command(context.recipe.base_model, options, dtype, _longest(context, data), adapter)
+        if context.recipe.trainer.replays_routing:
+            command.append("--enable-return-routed-experts")
         return closing.enter_context(running_server(command, options.gpus, folder))
 
     client = VllmClient(options.url or ranks.from_first(start), options.timeout, key)
@@ -104,11 +106,11 @@ def _temporary_folder(options: TrainingSampling, closing: ExitStack) -> Path:
 
 
 def _longest(context: BuildContext, data: DataSummary) -> int:
-    """Returns the most tokens in a prompt with its sample. An environment may add to a prompt without bound."""
+    """Returns the most tokens in a prompt with its sample. The user's code may add to a prompt without bound."""
     options = context.recipe.trainer
     longest = max(int(split.column("longest").max()) for split in data.splits) + options.longest_sample
     cap = context.models.merger.cap or longest
-    is_known = not (context.recipe.data.streams or (options.agent_options and options.agent_options.environment))
+    is_known = not (context.recipe.data.streams or (options.agent_options and options.agent_options.takes_rows))
     if is_known:
         cap = min(longest, cap)
     return max(cap, 2 * len(context.models.merger.tokens.encode(PROBE_TEXT)))  # the check of the weights must fit too

@@ -175,8 +175,10 @@ class _WithPrompts:
 
     def submit(self, groups: Sequence[Sequence[Episode[T]]], params: SamplingParams) -> Callable[[], list[T]]:
         pairs = zip(groups, self.prompts, strict=True)
+        wait = self.generator.submit([[_after(ids, episode) for episode in group] for group, ids in pairs], params)
         with self.mode():
-            return self.generator.submit([[_after(ids, episode) for episode in group] for group, ids in pairs], params)
+            results = wait()
+        return lambda: results
 
     def sync_weights(self, step: int) -> None:
         """Does nothing, because the teacher does not change."""

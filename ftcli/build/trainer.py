@@ -14,9 +14,23 @@ from ftcli.data.dataset import WithSpares
 from ftcli.data.streaming import StreamingDataset
 from ftcli.forward.head.readouts import AsSampled
 from ftcli.generation.rollout import Rollouts
+from ftcli.generation.turns import TurnReader
 from ftcli.generation.types import SamplingParams, TextGenerator
 from ftcli.model.base import ModelInfo
-from ftcli.recipe.trainers import Classify, Dpo, Embed, Gkd, Grpo, Kto, Rerank, Reward, Samples, Sft
+from ftcli.recipe.trainers import (
+    Classify,
+    Correction,
+    Dpo,
+    Embed,
+    Gkd,
+    Grpo,
+    GrpoLoss,
+    Kto,
+    Rerank,
+    Reward,
+    Samples,
+    Sft,
+)
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.trainers.chord import Expert
 from ftcli.trainers.dpo import DpoObjective
@@ -25,6 +39,7 @@ from ftcli.trainers.grpo import GrpoTrainer
 from ftcli.trainers.kto import KtoTrainer
 from ftcli.trainers.pairs import PairTrainer
 from ftcli.trainers.reward import BradleyTerry
+from ftcli.trainers.score_centering import CENTERED_TOKENS
 from ftcli.trainers.sft import SftTrainer
 from ftcli.training.reference import (
     ReferenceLogProbs,
@@ -86,6 +101,7 @@ def build_trainer(
                 per_token,
                 expert,
                 context.observer.warn,
+                policy.scorer.device,
             )
         case _:
             assert_never(options)
@@ -98,11 +114,12 @@ def _build_rollouts(context: BuildContext, options: Samples, sampling: SamplingP
     readers = [models.base, *others]
     stop_ids = {*models.stop_ids, *(stop_id for model in readers for stop_id in model.stop_ids)}
     params = SamplingParams(options.sampling, stop_ids, min(model.text_config.vocab_size for model in readers))
+    is_centered = isinstance(options, Grpo) and options.loss == GrpoLoss.SCORE_CENTERING
+    params = params._replace(likeliest=CENTERED_TOKENS if is_centered else 0, needs_routes=options.replays_routing)
     agent = build_agent(context.recipe, merger, models.tools, context.closing, sampling.tool_health)
-    ahead_until = context.config.steps if options.sampling.ahead else 0
-    return Rollouts(
-        params, merger.cap, options.seed, merger.tokens, merger.renderer.replies, agent, sampling.record, ahead_until
-    )
+    reader = TurnReader.of(merger)
+    steps = context.config.steps
+    return Rollouts(params, merger.cap, options.seed, reader, agent, sampling.record, options.steps_ahead, steps)
 
 
 def _per_token_columns(options: Grpo, policy: ModelRunner, frozen: FrozenModels) -> dict[str, ReferenceLogProbs]:
@@ -111,6 +128,7 @@ def _per_token_columns(options: Grpo, policy: ModelRunner, frozen: FrozenModels)
     columns = {}
     if options.beta:
         columns["reference"] = frozen.live_reference(policy, log_probs)
-    if options.server_options and options.updates > 1:  # the ratios are to the policy's probabilities, not vLLM's
-        columns["drawn"] = partial(log_probs, policy)
+    # Where the sampler's probabilities differ, the ratios are to the policy's own from before the updates.
+    if options.updates > 1 and (options.server_options or options.chosen_correction != Correction.NONE):
+        columns["before"] = partial(log_probs, policy)
     return columns

@@ -19,6 +19,7 @@ from ftcli.cli.init import init
 from ftcli.cli.plan import plan
 from ftcli.cli.preprocess import preprocess
 from ftcli.cli.report import report
+from ftcli.cli.serve import serve
 from ftcli.cli.sweep import sweep
 from ftcli.cli.train import train
 from ftcli.cli.validate import schema, validate
@@ -49,6 +50,7 @@ _EXAMPLES: dict[Callable[..., None], list[str]] = {
         "Qwen/Qwen3-8B --data sums.jsonl --samples 8 --reward math --keep passing -o made.jsonl",
     ],
     chat: ["runs/tickets", "runs/tickets --base --temperature 0.7", "Qwen/Qwen3-8B"],
+    serve: ["runs/tickets --bake-prompt", "Qwen/Qwen3-8B --host 0.0.0.0 --api-key-variable MY_KEY"],
     export: [
         "runs/tickets",
         "runs/tickets --format ollama --quantize q8_0 --bake-prompt",

@@ -5,7 +5,7 @@ from typing import Any
 
 from ftcli.data.cache.splits import Split
 from ftcli.errors import InputError, RunError
-from ftcli.generation.agent import Agent
+from ftcli.generation.agent import ToolAgent
 from ftcli.generation.episodes import Episodes
 from ftcli.generation.types import Episode
 from ftcli.rewards.toolbox import Session
@@ -17,7 +17,7 @@ from ftcli.rewards.trial import trial_answer
 class AgentTrial:
     """Calls an environment's reset, reply and reward. It never calls a tool, since that may have effects elsewhere."""
 
-    agent: Agent
+    agent: ToolAgent
     train: Split
 
     def environment(self) -> dict[str, Any] | None:
@@ -59,3 +59,10 @@ class AgentTrial:
                 transcript.messages.append({"role": "user", "content": reply})
         transcript.outcome = yield from agent.finish(session)
         return transcript
+
+
+def transcript_without_agent(train: Split, row: int, answer: str) -> Transcript:
+    """Returns a rollout of one turn, in place of the user's own agent's. That is not run, since it calls its tools."""
+    record = train[row].record
+    assert record is not None
+    return Transcript(record.messages, [{"role": "assistant", "content": answer}], 1)

@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from ftcli.build.agent import build_agent
 from ftcli.build.data import DataSummary, prepare
 from ftcli.build.data_checks import data_warnings, require_keys_in_effect
 from ftcli.build.run_models import RunModels
-from ftcli.commands.agent_trial import AgentTrial
+from ftcli.commands.agent_trial import AgentTrial, transcript_without_agent
 from ftcli.data.cache.findings import split_facts, splits_facts
 from ftcli.data.cache.splits import Split
 from ftcli.data.encode.tokens import Tokens
@@ -22,6 +23,7 @@ from ftcli.data.images.ids import image_ids, image_with
 from ftcli.disk.staging import replacing
 from ftcli.engines.devices import choose_device, idle_gpu_warning, process_count
 from ftcli.errors import InputError, listing
+from ftcli.generation.agent import ToolAgent
 from ftcli.memory.advice import memory_warnings
 from ftcli.memory.device import devices
 from ftcli.memory.plan import Plan, plan_memory
@@ -63,9 +65,11 @@ def _report(recipe: Recipe, models: RunModels, data: DataSummary, show: str) -> 
         agent = build_agent(recipe, models.merger, models.tools, closing, ToolHealth(Observer().warn))
         environment = None
         transcript: Tried = no_transcript
-        if agent:
+        if isinstance(agent, ToolAgent):
             trial = AgentTrial(agent, train)
             environment, transcript = trial.environment(), trial.transcript
+        elif agent:
+            transcript = partial(transcript_without_agent, train)
         rewards, reward_warnings = _rewards(recipe, models, data, transcript)
     idle_gpu = idle_gpu_warning(recipe.engine.device)
     return {

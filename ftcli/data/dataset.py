@@ -21,7 +21,7 @@ class Dataset(Protocol):
     """The examples of each step. Every rank must ask for the same steps, and gets the same examples."""
 
     def examples(self, step: int) -> list[Example]:
-        """Returns a step's examples. Steps count from 1, and a caller may ask one step ahead."""
+        """Returns a step's examples. Steps count from 1. A caller may ask one step ahead, or as far as it samples."""
 
     def state_dict(self, step: int) -> dict[str, Any]:
         """Returns what a checkpoint needs to resume after `step`, as JSON. It is empty for cached data."""

@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from ftcli.data.images.ids import image_ids, whole_images
 
 SECOND_TEXT = "second_text"  # the column that says where the second text of a pair begins, if the model is told that
+ROUTES = "routes"  # the column with the experts that the sampler gave each token to, [tokens, layers, chosen]
+UNKNOWN_ROUTE = -1
 
 
 @dataclass(frozen=True)

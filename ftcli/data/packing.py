@@ -50,6 +50,14 @@ class Targets:
         return Distinct(self.source[first], self.ids[first], of_target)
 
 
+class _UnmergedTargets(Targets):
+    """Targets of which each repeat is scored again."""
+
+    @cached_property
+    def distinct(self) -> Distinct:
+        return Distinct(self.source, self.ids, np.arange(len(self.ids)))
+
+
 @dataclass(eq=False)
 class SharedPrefix:
     """Tokens that several micro-batches go on from. See shared_prefix.py."""
@@ -79,6 +87,11 @@ class Batch:
     @property
     def is_tree(self) -> bool:
         return self.ends is not None
+
+    def with_targets_apart(self) -> "Batch":
+        """Returns the batch with repeated targets kept apart, for a score that also reads their sequences' columns."""
+        old = self.targets
+        return replace(self, targets=_UnmergedTargets(old.source, old.ids, old.sequence, old.weights, old.order))
 
     def token_counts(self) -> Indices:
         """Returns how many sequences have each token of the flattened input. Padding gets 0."""
@@ -124,13 +137,14 @@ def shared_prefix(a: NDArray[np.integer], b: NDArray[np.integer]) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def _sort_key(sequence: TokenSequence) -> bytes:
+def sort_key(sequence: TokenSequence) -> bytes:
+    """Returns the key that sorts sequences by their tokens, so that those with a common prefix are neighbours."""
     return sequence.ids.astype(">u4").tobytes()
 
 
 def _walk(sequences: Sequence[TokenSequence], previous: TokenSequence | None = None) -> Iterator[tuple[int, int]]:
     """Yields each sequence's index in sorted order, and how many tokens it shares with the sequence before."""
-    for index in sorted(range(len(sequences)), key=lambda i: _sort_key(sequences[i])):
+    for index in sorted(range(len(sequences)), key=lambda i: sort_key(sequences[i])):
         yield index, 0 if previous is None else shared_prefix(previous.ids, sequences[index].ids)
         previous = sequences[index]
 
@@ -338,12 +352,12 @@ def _fill_trees(ordered: list[Example], budget: int) -> Iterator[list[Example]]:
 
 def _first_key(example: Example) -> tuple[list[int], bytes]:
     """Returns the key that examples are sorted by. Rows about one image come together, whatever their text."""
-    return image_ids(example.sequences[0].ids)[:1], min(map(_sort_key, example.sequences))
+    return image_ids(example.sequences[0].ids)[:1], min(map(sort_key, example.sequences))
 
 
 def _new_positions(example: Example, after: Example | None) -> Iterator[tuple[int, int]]:
     """Yields the start and stop of the positions that each sequence adds to a tree that ends with `after`."""
-    previous = min(after.sequences, key=_sort_key) if after else None
+    previous = min(after.sequences, key=sort_key) if after else None
     return ((shared, len(example.sequences[index])) for index, shared in _walk(example.sequences, previous))
 
 

@@ -23,6 +23,7 @@ VALUE_BEFORE_THE_KEY = {
     "unused_tensors": "carry",
     "quantize_experts": False,
     "beta": 0.5,  # of gkd
+    "schedule": "cosine",  # of grpo
 }
 
 

@@ -103,6 +103,7 @@ class ForwardContext:
 
     # `after_forward` may read and change these.
     outputs: dict[str, Sequence[Tensor]] = field(default_factory=dict)  # see `record`
+    chosen_experts: dict[int, Tensor] = field(default_factory=dict)  # by layer, [tokens, chosen], if they are recorded
     scores: tuple[Tensor, ...] = ()  # what the head gave: a value for each target, or their weighted sums
     extra_losses: dict[str, ExtraLoss] = field(default_factory=dict)  # by the name of their metric
     measurements: Measurements = field(default_factory=Measurements)

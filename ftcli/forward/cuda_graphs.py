@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 T = TypeVar("T")
 
@@ -61,15 +60,16 @@ class StepGraphs:
     """A graph for each size of a step of decoding."""
 
     def __init__(self) -> None:
-        self._recorded: dict[Hashable, tuple[Any, Tensor]] = {}
+        self._recorded: dict[Hashable, tuple[Any, Any]] = {}
         self._warmed_up: set[Hashable] = set()
         self._pool: Any = None
 
-    def run(self, size: Hashable, step: Callable[[], Tensor], is_verified: bool) -> Tensor:
+    def run(self, size: Hashable, step: Callable[[], T], is_verified: bool) -> T:
         """Takes the step once, from its graph if one of this size is recorded. The next run overwrites the result.
 
         Until the model is verified, the second step of a size is watched for waits, and only then recorded.
         """
+        result: T
         if size in self._recorded:
             graph, result = self._recorded[size]
             graph.replay()

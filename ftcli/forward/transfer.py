@@ -24,11 +24,15 @@ class Download:
         self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
         self._arrived = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
 
-    def tolist(self) -> Any:
-        """Waits for the copy, and returns its values."""
+    def wait(self) -> Tensor:
+        """Waits for the copy, and returns it."""
         if self._arrived is not None:
             self._arrived.synchronize()
-        return self._copy.tolist()
+        return self._copy
+
+    def tolist(self) -> Any:
+        """Waits for the copy, and returns its values."""
+        return self.wait().tolist()
 
 
 class Stopwatch:

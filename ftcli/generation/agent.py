@@ -1,4 +1,4 @@
-"""This module runs an agent's rollout: the model speaks, its tools or the environment answer, and it speaks again.
+"""This module runs a rollout with tools: the model speaks, its tools or the environment answer, and it speaks again.
 
 Token in, token out. A sampled turn's ids stay as they were drawn, and what the template puts between turns is added as
 tokens of its own, which are not scored. Where the template rewrites history, the next turn starts a new sequence.
@@ -6,7 +6,7 @@ tokens of its own, which are not scored. Where the template rewrites history, th
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,12 +14,12 @@ from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.next_turn import next_turn
 from ftcli.data.encode.prompts import conversation_of
 from ftcli.data.encode.replies.argument_types import with_types
-from ftcli.data.encode.replies.reader import Reply
 from ftcli.data.encode.tokens import MARK, UnfitError
-from ftcli.data.example import Example, TokenSequence
+from ftcli.data.example import Example
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part, made_up_call_id
 from ftcli.errors import RunError
-from ftcli.generation.types import Episode, Ids, Prompt, Sample, Seed
+from ftcli.generation.turns import Turn, TurnReader
+from ftcli.generation.types import Episode, Ids, Prompt, SamplingParams, Seed
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.toolbox import Description, Outcome, Result, Session, Toolbox, seed_of
 from ftcli.rewards.transcript import Ending, Transcript, as_written
@@ -30,37 +30,32 @@ _UNREADABLE = Result.error("The call cannot be read. Check its form, and try aga
 _KEPT_CHARACTERS = 1000  # of a result or a reply that is too long for the rollout
 
 
-class Turn(NamedTuple):
-    """A turn is one prompt and the model's sample after it, as tokens, as text, and split into its parts."""
+class Played(NamedTuple):
+    """This is what a rollout has left: the model's turns, and the record for rewards and people."""
 
-    prompt: Ids
-    sample: Sample
-    text: str
-    reply: Reply
+    turns: list[Turn]
+    transcript: Transcript
 
 
-Reader = Callable[[Ids, Sample], Turn]  # reads the sample of a prompt
+class Agent(Protocol):
+    """An agent plays rollouts of several turns. ToolAgent is ftcli's, and ProgramAgent runs the user's."""
 
+    @property
+    def description(self) -> Description: ...
 
-def sequences_of(turns: Sequence[Turn]) -> tuple[TokenSequence, ...]:
-    """Returns the turns as sequences to train on, in which only sampled tokens have weight.
+    def play(self, opening: Example, first: Prompt, task_seed: Seed, params: SamplingParams) -> Episode[Played]:
+        """Runs one rollout of a row as an episode. `first` has its seed, and `task_seed` is that of its whole group."""
 
-    A turn whose prompt continues the last turn joins its sequence.
-    """
-    sequences: list[TokenSequence] = []
-    for prompt, sample, _, _ in turns:
-        ids = np.concatenate([prompt, np.array(sample.ids, np.int32)])
-        weights = (np.arange(len(ids)) >= len(prompt)).astype(np.float32)
-        if sequences and np.array_equal(sequences[-1].ids, prompt[: len(sequences[-1])]):
-            earlier = sequences.pop().weights
-            weights[: len(earlier)] = earlier
-        sequences.append(TokenSequence(ids, weights))
-    return tuple(sequences)
+    def record(self, transcripts: Sequence[Transcript]) -> None:
+        """Takes note of a batch's failures. It may warn, or raise on every rank."""
+
+    def require_fit_to_train(self) -> None:
+        """Raises on every rank if the failures so far mean that training should stop."""
 
 
 @dataclass(frozen=True)
-class Agent:
-    """An agent holds the recipe's tools and environment, which all its rollouts share."""
+class ToolAgent:
+    """This agent holds the recipe's tools and environment, which all its rollouts share."""
 
     merger: Merger
     toolbox: Toolbox
@@ -68,7 +63,7 @@ class Agent:
     takes_snapshots: bool  # for reward functions
     health: ToolHealth
 
-    def play(self, opening: Example, first: Prompt, task_seed: Seed, read: Reader) -> Episode["Dialogue"]:
+    def play(self, opening: Example, first: Prompt, task_seed: Seed, params: SamplingParams) -> Episode[Played]:
         """Runs one rollout as an episode, from the environment's reset to its verdict.
 
         `opening` has the row's conversation. `first` has the rollout's seed, and the most tokens that it may add.
@@ -76,10 +71,15 @@ class Agent:
         session = Session(self.toolbox, opening.source)
         chat = yield from self.begin(session, opening, task_seed)
         dialogue = Dialogue(self, session, chat, self.description.answers_as_user)
-        yield from dialogue.play(first, read)
-        if not session.is_lost:
-            dialogue.transcript.outcome = yield from self.finish(session)
-        return dialogue
+        yield from dialogue.play(first)
+        dialogue.transcript.outcome = yield from self.finish(session)
+        return Played(dialogue.turns, dialogue.transcript)
+
+    def record(self, transcripts: Sequence[Transcript]) -> None:
+        self.health.record(attempt for transcript in transcripts for attempt in transcript.attempts)
+
+    def require_fit_to_train(self) -> None:
+        self.health.require_working_tools()
 
     def begin(self, session: Session, opening: Example, task_seed: Seed) -> Episode[Conversation]:
         """Resets any environment from the row. Returns the row's conversation, with any observation at its end."""
@@ -105,9 +105,11 @@ class Agent:
 
     def finish(self, session: Session) -> Episode[Outcome]:
         """Ends the session, and returns the environment's reward and snapshot, if there is an environment."""
-        if not self.toolbox.options.environment:
+        if not session.is_open:
             return Outcome()
-        outcome: Outcome = yield session.finish(bool(self.description.reward_name), self.takes_snapshots)
+        is_asked = bool(self.toolbox.options.environment) and not session.is_lost
+        has_reward = is_asked and bool(self.description.reward_name)
+        outcome: Outcome = yield session.finish(has_reward, is_asked and self.takes_snapshots)
         return outcome
 
 
@@ -115,7 +117,7 @@ class Agent:
 class Dialogue:
     """A dialogue is a conversation that goes on until nothing answers the model any more, or a limit is reached."""
 
-    agent: Agent
+    agent: ToolAgent
     session: Session
     chat: Conversation  # so far, as the template is given it
     answers_as_user: bool
@@ -126,8 +128,9 @@ class Dialogue:
     def __post_init__(self) -> None:
         self.transcript = Transcript(list(map(as_written, self.chat.messages)))
 
-    def play(self, first: Prompt, read: Reader) -> Episode[None]:
+    def play(self, first: Prompt) -> Episode[None]:
         """Runs the turns as an episode, and fills in `turns` and `transcript`. They share `first`'s max_tokens."""
+        reader = TurnReader.of(self.agent.merger)
         prompt: Ids | None = self.agent.first_prompt(self.chat)
         assert prompt is not None
         limit = min(len(prompt) + first.max_tokens, self.agent.merger.cap or 2**31)  # of any prompt with its sample
@@ -142,7 +145,7 @@ class Dialogue:
             if self.turns:
                 seed = (*seed, len(self.turns))
             sample = yield Prompt(prompt, [seed], max_tokens)
-            self._speak(read(prompt, sample))
+            self._speak(reader.read(prompt, sample))
             answers = []
             if sample.stopped:
                 answers = yield from self._answers(seed)

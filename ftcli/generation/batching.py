@@ -31,6 +31,11 @@ class CacheBudget(NamedTuple):
     def halved(self, times: int) -> "CacheBudget":
         return CacheBudget(self.cached >> times, self.prompts >> times, self.state)
 
+    def holds(self, capacity: Capacity) -> bool:
+        """Returns whether a cache of this capacity is within the budget."""
+        cached = capacity.prompts * capacity.prompt_tokens + capacity.rows * capacity.row_tokens
+        return cached <= self.cached and capacity.rows <= _MAX_ROWS
+
 
 class GenerationBatch(NamedTuple):
     """A generation batch holds prompts whose samples are drawn together."""
@@ -81,7 +86,7 @@ def _split(prompt: Prompt, first_slot: int, budget: CacheBudget, together: bool)
     row_tokens = budget.state + prompt.max_tokens + len(prompt.ids) - shared_tokens
     max_rows = max(1, min(_MAX_ROWS, (budget.cached - shared_tokens) // row_tokens))
     return [
-        GenerationBatch([prompt._replace(seeds=[prompt.seeds[row] for row in rows])], (first_slot + rows).tolist())
+        GenerationBatch([prompt.for_seeds(rows[0], rows[-1] + 1)], (first_slot + rows).tolist())
         for rows in np.array_split(np.arange(len(prompt.seeds)), math.ceil(len(prompt.seeds) / max_rows))
     ]
 
@@ -139,8 +144,6 @@ def _extended_chain(
     for at_once in range(first_size, math.ceil(_FULL_ENOUGH * first_size) - 1, -1):
         longer = GenerationBatch(chain.prompts + batch.prompts, chain.slots + batch.slots, at_once)
         capacity = longer.capacity
-        prompt_tokens = capacity.prompts * capacity.prompt_tokens
-        cached = prompt_tokens + capacity.rows * capacity.row_tokens
-        if cached <= budget.cached and prompt_tokens <= budget.prompts and capacity.rows <= _MAX_ROWS:
+        if budget.holds(capacity) and capacity.prompts * capacity.prompt_tokens <= budget.prompts:
             return longer
     return None

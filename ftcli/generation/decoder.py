@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -27,6 +28,7 @@ from ftcli.forward.scorer import Scorer
 from ftcli.forward.transfer import on_device
 from ftcli.generation.cache_append import Appended, CacheAppend
 from ftcli.generation.kv_cache import CacheStep, Capacity, KeyValueCache, Rows, StepSize
+from ftcli.generation.routes import Computed, RouteLog, routes_of_pass
 from ftcli.model.structure import body_of
 
 Ids = NDArray[np.int32]
@@ -60,17 +62,26 @@ class Decoder:
         self.known = known
         self.computed_tokens = 0
         self.states = RecurrentStates([])
+        self.routes = RouteLog()
         self._is_static = "cuda_graphs" in scorer.optimizations or "compiled_decoding" in scorer.optimizations
-        if self._is_static:  # a size of 1 would be compiled for separately
-            capacity = Capacity(*(max(2, size) for size in capacity))
         self.cache = KeyValueCache(capacity, scorer.device)
-        self._graphs = StepGraphs()
         self._rows: dict[int, _Row] = {}  # by their places in the cache
         self._paused: dict[int, _Row] = {}  # likewise
         self._latest: list[int] = []  # the places of those whose logits were given last
-        self._ids = torch.zeros(capacity.rows, dtype=torch.int64, device=scorer.device)
-        sizes = [capacity.rows] * 3 + [capacity.prompts * capacity.group]
+        self._ids = torch.zeros(0, dtype=torch.int64, device=scorer.device)  # the token that each row was fed
         self._shifts: Tensor | None = None  # for each row; only if prompts move later tokens' positions
+        self.resize(capacity)
+
+    def resize(self, capacity: Capacity) -> None:
+        """Changes the cache's capacity. While any row is in use, no size may shrink, and the group's may not change."""
+        if self._is_static:  # a size of 1 would be compiled for separately
+            capacity = Capacity(*(max(2, size) for size in capacity))
+        self._graphs = StepGraphs()  # the recorded steps point at the old tensors
+        self.cache.resize(capacity)
+        self._ids = F.pad(self._ids, (0, capacity.rows - len(self._ids)))
+        if self._shifts is not None:
+            self._shifts = torch.zeros_like(self._ids)
+        sizes = [capacity.rows] * 3 + [capacity.prompts * capacity.group]
         self._where = Rows(*(self._ids.new_zeros(size) for size in sizes))
 
     def __len__(self) -> int:
@@ -105,7 +116,7 @@ class Decoder:
                 self._latest.append(index)
                 self._rows[index] = _Row(sample, place * self.cache.capacity.group + member, len(ids))
         self.states = RecurrentStates([prompt for prompt, group in enumerate(samples) for _ in group])
-        logits, position_shift = self._prefill(prompts, places)
+        logits, position_shift = self._prefill(prompts, places, samples)
         if position_shift:
             self._shifts = torch.zeros_like(self._ids) if self._shifts is None else self._shifts
             shifts = list(map(position_shift, prompts))
@@ -113,12 +124,15 @@ class Decoder:
                 self._rows[index].shift = shifts[prompt]
         return logits[on_device(self.states.prompt_of_row, self.scorer.device)]
 
-    def _prefill(self, prompts: Sequence[Ids], places: list[int]) -> tuple[Tensor, Callable[[Any], int] | None]:
+    def _prefill(
+        self, prompts: Sequence[Ids], places: list[int], samples: Sequence[Sequence[int]]
+    ) -> tuple[Tensor, Callable[[Any], int] | None]:
         """Computes the prompts as a tree into these places. Returns their last logits, and any `position_shift`."""
         tree = unscored_tree(prompts)
         assert tree.ends is not None and tree.lasts is not None
         lasts = tree.lasts
-        keep_keys = self.cache.keeper(places, [path_to(last, tree.ends) for last in lasts])
+        paths = [path_to(last, tree.ends) for last in lasts]
+        keep_keys = self.cache.keeper(places, paths)
         known = min(shared_prefix(self.known.ids, ids[:-1]) for ids in prompts) if self.known else 0
         if self.known and known:
             tree = without_prefix(tree, SharedPrefix(self.known.ids[:known], {self.scorer: self.known.first(known)}))
@@ -126,7 +140,11 @@ class Decoder:
         context = self.scorer.prepare(tree, recurrent_states=self.states)
         assert context.attention is not None
         context.attention.wrappers.append(keep_keys)
-        return self.scorer.head(context, lasts - known).logits(), context.position_shift
+        logits = self.scorer.head(context, lasts - known).logits()
+        groups = zip(samples, paths, strict=True)
+        computed = (Computed(sample, known, path[known:] - known) for group, path in groups for sample in group)
+        self.routes.add(routes_of_pass(context), computed)
+        return logits, context.position_shift
 
     def feed(self, ids: Tensor, is_going: Callable[[int], bool], pauses: bool = False) -> None:
         """Gives each row whose logits were returned last its next token. A row that has ended leaves, or pauses."""
@@ -141,10 +159,10 @@ class Decoder:
         """Frees the paused row of this sample."""
         del self._paused[self._place_of(sample)]
 
-    def has_space(self, turn: Resumed, max_tokens: int) -> bool:
-        """Returns whether the paused row can hold the turn's prompt, and a sample of `max_tokens`."""
+    def row_tokens_for(self, turn: Resumed, max_tokens: int) -> int:
+        """Returns how many tokens the paused row must hold, for the turn's prompt and a sample of `max_tokens`."""
         shared = min(turn.kept, self._paused[self._place_of(turn.paused)].prompt_length)
-        return len(turn.ids) - shared + max_tokens <= self.cache.capacity.row_tokens
+        return len(turn.ids) - shared + max_tokens
 
     def _place_of(self, paused: int) -> int:
         return next(index for index, row in self._paused.items() if row.sample == paused)
@@ -171,6 +189,9 @@ class Decoder:
         new = on_device(np.concatenate(ids).astype(np.int64), device)
         hidden = _hidden(self.scorer, new, CacheAppend(self.cache, added))
         self.computed_tokens += len(hidden)
+        tokens = np.split(np.arange(len(hidden)), lasts[:-1] + 1)
+        pieces = (Computed(turn.sample, turn.kept, tokens[source]) for turn, source in zip(turns, sources, strict=True))
+        self.routes.add(routes_of_pass(self.scorer.context), pieces)
         if len(added) < len(turns):
             computed = on_device([added[source].row for source in sources], device)
             longest = max(self._rows[index].row_length for index in self._latest)
@@ -186,8 +207,10 @@ class Decoder:
         scorer.prepare(None, recurrent_states=self.states, is_compiled="compiled_decoding" in scorer.optimizations)
         step = partial(_step, scorer, self._ids, self._shifts, self.cache.layers, self._where, size)
         is_replayed = "cuda_graphs" in scorer.optimizations
-        logits = self._graphs.run(size, step, scorer.optimizations.is_verified) if is_replayed else step()
+        logits, routes = self._graphs.run(size, step, scorer.optimizations.is_verified) if is_replayed else step()
         self._latest = sorted(self._rows)
+        rows = self._rows.items()
+        self.routes.add(routes, (Computed(row.sample, row.prompt_length + row.row_length, [at]) for at, row in rows))
         for row in self._rows.values():
             row.row_length += 1
         self.computed_tokens += len(self._rows)
@@ -259,10 +282,16 @@ def measure_cache(scorer: Scorer) -> tuple[int, int]:
     return token_bytes, sum(state.bytes_per_row for state in decoder.states.by_layer.values())
 
 
-def _step(scorer: Scorer, ids: Tensor, shifts: Tensor | None, layers: list[Any], rows: Rows, size: StepSize) -> Tensor:
-    """Returns the logits after one more token in each row, [rows, vocabulary]. A CUDA graph records this call."""
+def _step(
+    scorer: Scorer, ids: Tensor, shifts: Tensor | None, layers: list[Any], rows: Rows, size: StepSize
+) -> tuple[Tensor, Tensor | None]:
+    """Computes one more token in each row. Returns the logits, [rows, vocabulary], and any routes of those tokens.
+
+    A CUDA graph records this call.
+    """
     cache = CacheStep(layers, rows, size)
-    return _logits(scorer, _hidden(scorer, ids[: size.rows], cache, None if shifts is None else shifts[: size.rows]))
+    hidden = _hidden(scorer, ids[: size.rows], cache, None if shifts is None else shifts[: size.rows])
+    return _logits(scorer, hidden), routes_of_pass(scorer.context)
 
 
 def _hidden(scorer: Scorer, ids: Tensor, cache: CacheStep | CacheAppend, shifts: Tensor | None = None) -> Tensor:

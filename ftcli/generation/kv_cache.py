@@ -1,7 +1,7 @@
 """Keys and values while sampling. A prompt's are held once for its whole group, and each row holds only what it adds.
 
 Our attention function fills and reads the cache, so it needs nothing of a model beyond what the prefix tree does. It is
-allocated once, and a step finds all that varies in tensors, so that the step can be compiled and replayed.
+seldom resized, and a step finds all that varies in tensors, so that the step can be compiled and replayed.
 """
 
 import copy
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -81,6 +82,19 @@ class KeyValueCache:
 
         size = self.capacity
         return _Layer(call.layer, zeros(size.prompts, size.prompt_tokens), zeros(size.rows, size.row_tokens))
+
+    def resize(self, capacity: Capacity) -> None:
+        """Changes the capacity, a layer at a time. What is held stays in its place, as far as the place remains."""
+
+        def resized(held: Tensor, rows: int, tokens: int) -> Tensor:
+            missing = (0, 0, 0, tokens + _SPARE - held.shape[2], 0, 0, 0, rows - len(held))
+            return F.pad(held, missing) if any(missing) else held
+
+        self.capacity = capacity
+        for number, (module, prompts, rows) in enumerate(self.layers):
+            prompts = tuple(resized(held, capacity.prompts, capacity.prompt_tokens) for held in prompts)
+            rows = tuple(resized(held, capacity.rows, capacity.row_tokens) for held in rows)
+            self.layers[number] = _Layer(module, prompts, rows)
 
     def move_rows(self, sources: Tensor, targets: Tensor, tokens: int) -> None:
         """Copies the first `tokens` keys and values of each source row to its target row, in every layer."""

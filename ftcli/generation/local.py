@@ -7,7 +7,7 @@ Otherwise they go in lockstep, and the model's layers are gathered for every tok
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,10 +18,11 @@ from ftcli.engines.devices import free_gpu_memory
 from ftcli.errors import TooLargeError, is_out_of_memory
 from ftcli.forward.fused import lora as fused_lora
 from ftcli.generation.batching import CACHE_BUDGETS, CACHE_SHARE, CacheBudget, GenerationBatch, generation_batches
-from ftcli.generation.decode_loop import LINGER, PATIENCE, sample_with_cache
+from ftcli.generation.decode_loop import sample_with_cache
 from ftcli.generation.decoder import measure_cache
-from ftcli.generation.episodes import Episodes
+from ftcli.generation.episodes import Episodes, SharedPrompt
 from ftcli.generation.sampler import Method, sample_with_generate, sample_without_cache
+from ftcli.generation.turn_scheduler import LINGER, sample_turns
 from ftcli.generation.types import Episode, Prompt, Sample, SamplingParams
 from ftcli.training.runner import ModelRunner
 
@@ -40,21 +41,40 @@ class LocalGenerator:
         self._is_gathered = False
         self._halvings = 0  # of the cache budget, after running out of memory; the same on every rank
         self._local_halvings = 0  # likewise where rows are kept between turns, and this rank works alone
+        self._weights_step = 0
+        self._latest: tuple[SamplingParams, Episodes[Any]] | None = None
 
     def submit(self, groups: Sequence[Sequence[Episode[T]]], params: SamplingParams) -> Callable[[], list[T]]:
-        """Runs the episodes to their end before it returns, so the function that it returns never waits."""
-        episodes = Episodes(groups, self.ranks.rank, self.ranks.size, all_at_once=not params.multi_turn)
+        """Queues the episodes. They run while they, or any others with the same settings, are waited for."""
+        if self._latest is None or self._latest[0] != params:
+            self._latest = params, Episodes((), self.ranks.rank, self.ranks.size, all_at_once=not params.multi_turn)
+        episodes = self._latest[1]
+        return cache(partial(self._results, episodes, episodes.add(groups), params))
+
+    def _results(self, episodes: Episodes[T], numbers: range, params: SamplingParams) -> list[T]:
+        """Runs the episodes until those with these numbers have ended, and returns their results."""
+        episodes.want(numbers)
+        episodes.weights_step = self._weights_step
         computed = 0
+        try:
+            if any(self.ranks.gather(bool(episodes))):
+                computed = self._run(episodes, params)
+        except BaseException:  # what is left of them must not run with the next episodes, as after Ctrl-C in a chat
+            self._latest = None
+            raise
+        return self.runner.from_all_ranks(episodes.take_results(numbers), computed)
+
+    def _run(self, episodes: Episodes[Any], params: SamplingParams) -> int:
+        """Returns the tokens that this rank has computed, unless they are counted already."""
         with self._sampling_mode():
             if params.multi_turn and not self._is_in_lockstep and "kv_reuse" in self.scorer.optimizations:
-                computed = self.ranks.together(partial(self._run_keeping_rows, episodes, params, self.cache_budget()))
-            else:
-                self._run_in_rounds(episodes, params)
-        results = self.runner.from_all_ranks(episodes.results, computed)
-        return lambda: results
+                return self.ranks.together(partial(self._run_keeping_rows, episodes, params, self.cache_budget()))
+            self._run_in_rounds(episodes, params)
+        return 0
 
     def sync_weights(self, step: int) -> None:
-        """Does nothing, because it samples from the very model that trains."""
+        """Only notes the step, because it samples from the very model that trains."""
+        self._weights_step = step
 
     def metrics(self) -> dict[str, float]:
         return {}
@@ -100,8 +120,11 @@ class LocalGenerator:
                     episodes.answer(number, sample)
 
         while any(self.ranks.gather(bool(episodes))):
-            self.ranks.together(partial(episodes.poll, PATIENCE, PATIENCE))
-            pooled = [shared for of_rank in self.ranks.gather(episodes.shared_prompts()) for shared in of_rank]
+            self.ranks.together(partial(episodes.poll, LINGER, LINGER))
+            pooled = episodes.shared_prompts(sorted(episodes.asking))
+            if self.ranks.size > 1:  # overrides hold functions, which cannot be sent to another rank
+                local = [SharedPrompt(numbers, prompt._replace(overrides=())) for numbers, prompt in pooled]
+                pooled = [shared for of_rank in self.ranks.gather(local) for shared in of_rank]
             if not pooled:
                 continue
             pooled.sort(key=lambda shared: shared.episodes)
@@ -114,7 +137,7 @@ class LocalGenerator:
         budget = self.cache_budget()
 
         def sample_local_batches() -> tuple[dict[int, Sample], int]:
-            by_rank = self._batches(prompts, budget.halved(self._halvings), self.ranks.size)
+            by_rank = self._batches(prompts, budget.halved(self._halvings))
             batches = by_rank[self.ranks.rank]
             if self._is_in_lockstep:
                 batches = batches + [_IDLE] * (max(map(len, by_rank)) - len(batches))
@@ -131,43 +154,38 @@ class LocalGenerator:
             done = self.runner.fits_everywhere(sample_local_batches)
             if done:
                 return self.runner.from_all_ranks(*done[0])
-            self._halvings = self._more_halvings(prompts, budget, self.ranks.size, self._halvings)
+            self._halvings = self._more_halvings(prompts, budget)
 
     def _run_keeping_rows(self, episodes: Episodes[Any], params: SamplingParams, budget: CacheBudget) -> int:
         """Runs this rank's episodes, which keep their rows of the cache between turns. Returns the tokens computed."""
-        computed = 0
-        while episodes:
-            timeout = 0 if episodes.asking else None
-            linger = LINGER if computed else PATIENCE  # the first batch waits longer, so that it starts full
-            episodes.poll(timeout, linger)
-            requests = episodes.shared_prompts()
-            if not requests:
-                continue
-            prompts = [shared.prompt for shared in requests]
-            numbers = [number for shared in requests for number in shared.episodes]
+        while True:
             halved = budget.halved(self._local_halvings)
-            batch = self._batches(prompts, halved, ranks=1)[0][0]  # the others ask again, with those that lose a row
-            batch = batch._replace(slots=[numbers[slot] for slot in batch.slots])
             try:
-                computed += self._with_weights(sample_with_cache, batch, params, bool, episodes, halved.prompts)[1]
-                continue
+                computed: int = self._with_weights(sample_turns, episodes, params, halved)
+                return computed
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
             self.scorer.drop_pass()
             gc.collect()  # only now, when the exception no longer holds the cache
-            self._local_halvings = self._more_halvings(prompts, budget, 1, self._local_halvings)
-        return computed
+            sizes = [len(prompt.ids) + prompt.max_tokens for prompt in episodes.asking.values()] or [1]
+            if halved.cached < min(sizes):  # it had a single row
+                raise TooLargeError(f"a sample does not fit even alone, with {max(sizes):,} tokens")
+            while budget.halved(self._local_halvings).cached >= min(halved.cached, sum(sizes)):
+                self._local_halvings += 1
+            smaller = budget.halved(self._local_halvings)
+            self.runner.warn(f"Out of memory: going on with a sampling cache of {smaller.cached:,} tokens")
 
-    def _batches(self, prompts: Sequence[Prompt], budget: CacheBudget, ranks: int) -> list[list[GenerationBatch]]:
+    def _batches(self, prompts: Sequence[Prompt], budget: CacheBudget) -> list[list[GenerationBatch]]:
         # Without a reusable prefix, each refill would compute what the prompts share again.
-        return generation_batches(prompts, ranks, budget, self._has_cache, "prefix_cache" in self.scorer.optimizations)
+        refills = "prefix_cache" in self.scorer.optimizations
+        return generation_batches(prompts, self.ranks.size, budget, self._has_cache, refills)
 
-    def _more_halvings(self, prompts: Sequence[Prompt], budget: CacheBudget, ranks: int, halvings: int) -> int:
+    def _more_halvings(self, prompts: Sequence[Prompt], budget: CacheBudget) -> int:
         """Returns the fewest halvings of the budget that give more batches than now. Raises if none do."""
-        before = sum(map(len, self._batches(prompts, budget.halved(halvings), ranks)))
-        for more in range(halvings + 1, 40):
-            batches = [batch for of_rank in self._batches(prompts, budget.halved(more), ranks) for batch in of_rank]
+        before = sum(map(len, self._batches(prompts, budget.halved(self._halvings))))
+        for more in range(self._halvings + 1, 40):
+            batches = [batch for of_rank in self._batches(prompts, budget.halved(more)) for batch in of_rank]
             if len(batches) > before:
                 rows = max(batch.capacity.rows for batch in batches)
                 self.runner.warn(f"Out of memory: going on with at most {rows:,} samples at a time")

@@ -11,12 +11,13 @@ from ftcli.forward.scorer import Scorer
 from ftcli.forward.tolerances import TOLERANCES, scores_fault
 from ftcli.forward.transfer import on_device
 from ftcli.forward.verify import Optimization, RunFacts
-from ftcli.generation.batching import GenerationBatch
+from ftcli.generation.batching import CacheBudget, GenerationBatch
 from ftcli.generation.decode_loop import sample_with_cache
 from ftcli.generation.decoder import Decoder
 from ftcli.generation.episodes import Episodes
 from ftcli.generation.kv_cache import Capacity
 from ftcli.generation.sampler import Method, sample_with_generate, sample_without_cache
+from ftcli.generation.turn_scheduler import sample_turns
 from ftcli.generation.types import Episode, Prompt, Sample, SamplingParams
 from ftcli.model.positions import rope_depends_on_length
 from ftcli.recipe.sampling import Sampling
@@ -24,6 +25,7 @@ from ftcli.recipe.sampling import Sampling
 _DECODED = 5  # tokens, at the end of each of the probe's sequences. The last two come from any CUDA graph
 _FIRST_TURN = Prompt(np.arange(10, 22, dtype=np.int32), [(0,), (1,)], 3)
 _SECOND_TURN = Prompt(np.array([*_FIRST_TURN.ids, 30, 31, 32, 40, 41, 42, 43], np.int32), [(0,)], 3)
+_ROOM_FOR_TURNS = CacheBudget(cached=256, prompts=256)
 _FORCED = SamplingParams(Sampling(max_new_tokens=3), stop_ids=(), forced=[[30, 31, 32], [40, 41, 42]])
 
 
@@ -68,9 +70,8 @@ def _check_second_turn(probe: Probe) -> str:
 
     def with_kept_row(scorer: Scorer) -> list[Sample]:
         episodes = Episodes([[two_turns()]])
-        episodes.poll()
         params = _FORCED._replace(forced=[_FORCED.forced[0]] * 2)
-        sample_with_cache(scorer, GenerationBatch([first], [0]), params, bool, episodes, len(_SECOND_TURN.ids))
+        sample_turns(scorer, episodes, params, _ROOM_FOR_TURNS)
         return [episodes.results[0]]
 
     return _sampling_fault(probe, with_kept_row, sample_with_cache, _SECOND_TURN)

@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ftcli.data.encode.replies.reader import Reply, ReplyReader
-from ftcli.data.encode.tokens import Tokens
+from ftcli.data.encode.replies.reader import Reply
 from ftcli.data.example import Example
 from ftcli.data.images.ids import image_with
-from ftcli.generation.agent import Agent, Turn, sequences_of
+from ftcli.generation.agent import Agent
+from ftcli.generation.turns import Turn, TurnReader, sequences_of
 from ftcli.generation.types import Episode, Ids, Prompt, Sample, SamplingParams, Seed, TextGenerator
 from ftcli.rewards.transcript import Ending, Transcript
 
 EVALUATION = 0  # stands for the step in an evaluation's seeds, so that every evaluation draws alike
 SHOWN = 8  # samples of a step that are written to the run folder
 _NUMBERS_IN_AN_ATTEMPT = 1 << 20  # for a row's samples in their seeds
-_PROMPT_END = 64  # tokens, which hold all that opens the assistant's turn
 
 
 class RolloutRequest(NamedTuple):
@@ -43,15 +42,23 @@ class Rollout:
 
     @classmethod
     def of(cls, prompt: Example, turns: Sequence[Turn], transcript: Transcript | None = None) -> "Rollout":
-        """Joins the turns that were sampled for a prompt into one rollout."""
+        """Joins the turns that were sampled for a prompt into one rollout. An agent that failed may have none."""
+        if not turns:
+            return cls(replace(prompt, sequences=()), Sample(), "", Reply("", "", "", ""), transcript)
         last = turns[-1]
         sample = Sample(
             ids=[token for turn in turns for token in turn.sample.ids],
             log_probs=[value for turn in turns for value in turn.sample.log_probs],
             entropy=sum(turn.sample.entropy for turn in turns),
             stopped=transcript.ending == Ending.FINISHED if transcript else last.sample.stopped,
+            weights_step=min(turn.sample.weights_step for turn in turns),
         )
         return cls(replace(prompt, sequences=sequences_of(turns)), sample, last.text, last.reply, transcript)
+
+    @property
+    def has_failed(self) -> bool:
+        """Returns whether the user's agent crashed or hung, so that the rollout is left out of training."""
+        return self.transcript is not None and self.transcript.ending == Ending.FAILED
 
 
 @dataclass(frozen=True)
@@ -61,39 +68,48 @@ class Rollouts:
     params: SamplingParams
     max_length: int | None  # of a prompt with its sample
     seed: int
-    tokens: Tokens
-    replies: ReplyReader
+    reader: TurnReader
     agent: Agent | None = None
     record: Callable[[list[dict[str, Any]]], None] = lambda rows: None  # keeps samples for the run folder
-    ahead_until: int = 0  # the last step whose samples are drawn during the step before
+    steps_ahead: int = 0  # how many steps early a step's rollouts may start
+    last_step: int = 0
     _started: dict[int, Callable[[], list[Rollout]]] = field(default_factory=dict)  # by the step that they are for
 
     def generate(self, generator: TextGenerator, request: RolloutRequest, steps_taken: int = 0) -> list[Rollout]:
         """Returns the rollouts, row after row, drawn from the weights as they are after `steps_taken` steps.
 
-        If they were started ahead, they are from the weights of one step earlier.
+        If they were started ahead, some of their tokens are from earlier weights.
         """
-        wait = self._started.pop(request.step, None) or self._submit(generator, request, steps_taken)
+        generator.sync_weights(steps_taken)
+        wait = self._started.pop(request.step, None) or self._submit(generator, request)
         rollouts = wait()
         if self.agent:
-            transcripts = [rollout.transcript for rollout in rollouts if rollout.transcript]
-            self.agent.health.record(attempt for transcript in transcripts for attempt in transcript.attempts)
+            self.agent.record([rollout.transcript for rollout in rollouts if rollout.transcript])
         return rollouts
 
-    def start_ahead(self, generator: TextGenerator, request: RolloutRequest) -> None:
-        """Starts the next step's rollouts just before this step trains, if the run samples ahead."""
-        if request.step <= self.ahead_until:
-            self._started[request.step] = self._submit(generator, request, steps_taken=request.step - 2)
+    def steps_to_start(self, step: int) -> list[int]:
+        """Returns the steps whose rollouts are to be started ahead, before this step's are waited for."""
+        if not self.steps_ahead:
+            return []
+        reach = range(step, min(step + self.steps_ahead, self.last_step) + 1)
+        return [later for later in reach if later not in self._started]
+
+    def start_ahead(self, generator: TextGenerator, request: RolloutRequest, steps_taken: int) -> None:
+        """Starts rollouts that `generate` will be asked for, in this step or a later step."""
+        generator.sync_weights(steps_taken)
+        self._started[request.step] = self._submit(generator, request)
 
     def wait_for_started(self) -> None:
         """Waits for the rollouts that were started ahead, so that other work has the tokenizer and tools to itself."""
         for wait in self._started.values():
             wait()
 
-    def _submit(
-        self, generator: TextGenerator, request: RolloutRequest, steps_taken: int
-    ) -> Callable[[], list[Rollout]]:
-        generator.sync_weights(steps_taken)
+    def staleness(self, rollouts: Sequence[Rollout], steps_taken: int) -> dict[str, float]:
+        """Returns by how many steps the rollouts' oldest tokens lag behind the weights, if the run samples ahead."""
+        lags = [steps_taken - rollout.sample.weights_step for rollout in rollouts if rollout.sample.ids]
+        return {"staleness": fmean(lags)} if self.steps_ahead and lags else {}
+
+    def _submit(self, generator: TextGenerator, request: RolloutRequest) -> Callable[[], list[Rollout]]:
         return generator.submit(self._episodes(request), self.params._replace(multi_turn=bool(self.agent)))
 
     def _episodes(self, request: RolloutRequest) -> list[list[Episode[Rollout]]]:
@@ -113,21 +129,10 @@ class Rollouts:
 
     def _episode(self, example: Example, prompt: Prompt, group_seed: Seed) -> Episode[Rollout]:
         if self.agent:
-            dialogue = yield from self.agent.play(example, prompt, group_seed, self.read)
-            return Rollout.of(example, dialogue.turns, dialogue.transcript)
+            played = yield from self.agent.play(example, prompt, group_seed, self.params)
+            return Rollout.of(example, *played)
         sample = yield prompt
-        return Rollout.of(example, [self.read(prompt.ids, sample)])
-
-    def read(self, prompt: Ids, sample: Sample) -> Turn:
-        """Decodes a sample, and splits the text into its reasoning, answer and calls."""
-        text = self.text(prompt, sample)
-        opening = self.tokens.decode(prompt[-_PROMPT_END:].tolist())
-        return Turn(prompt, sample, text, self.replies.read(opening, text))
-
-    def text(self, prompt: Ids, sample: Sample) -> str:
-        """Returns a sample's text, without its stop token or any ids that the tokenizer does not have."""
-        ids = sample.ids[:-1] if sample.stopped else sample.ids
-        return self.tokens.decode_after(int(prompt[-1]), [token for token in ids if token < self.tokens.size])
+        return Rollout.of(example, [self.reader.read(prompt.ids, sample)])
 
     def show(self, rollouts: Sequence[Rollout], **columns: Sequence[Any]) -> None:
         """Records the first few rollouts for samples.jsonl. Each of `columns` has a value for every rollout."""
@@ -167,5 +172,5 @@ def sample_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
     return metrics | {
         "sample_length": tokens / len(samples),
         "cut_off": sum(not sample.stopped for sample in samples) / len(samples),
-        "entropy": sum(sample.entropy for sample in samples) / tokens,
+        "entropy": sum(sample.entropy for sample in samples) / max(1, tokens),
     }

@@ -23,7 +23,7 @@ from ftcli.data.example import Example, TokenSequence
 from ftcli.errors import RunError, first_line
 from ftcli.forward.head.chunks import Readout
 from ftcli.generation.episodes import Episodes
-from ftcli.generation.types import Episode, Prompt, SamplingParams
+from ftcli.generation.types import Episode, Prompt, Sample, SamplingParams
 from ftcli.generation.vllm_client import VllmClient
 from ftcli.recipe.sampling import Sampling
 from ftcli.training.runner import ModelRunner
@@ -102,11 +102,11 @@ class VllmGenerator:
     _gap: float = 0.0  # at the last check of the weights
     _step: int | None = None  # whose weights the server has
     _expected: Any = None  # the policy's log-probabilities of the probe then
-    _wait_for_submitted: Callable[[], object] = lambda: None
+    _sent: list[int] = field(default_factory=list)  # the steps whose weights are in the folder
+    _unfinished: list[int] = field(default_factory=list)  # for each submission, the weights' step when it began
 
     def sync_weights(self, step: int) -> None:
-        """Sends the server the policy's weights, unless it has this step's. Episodes that are running end first."""
-        self._wait_for_submitted()
+        """Sends the server the policy's weights, unless it has this step's. Running episodes go on with them."""
         if step == self._step:
             return
         example = Example("", (TokenSequence.of(self.probe, [0.0] + [1.0] * (len(self.probe) - 1)),))
@@ -118,15 +118,18 @@ class VllmGenerator:
     def submit(self, groups: Sequence[Sequence[Episode[T]]], params: SamplingParams) -> Callable[[], list[T]]:
         """Starts the episodes in a background thread, and returns a function that waits for their results."""
         ranks = self.runner.ranks
-        local_results = _in_background(partial(self._run, Episodes(groups, ranks.rank, ranks.size), params))
+        began_at = self._step or 0
+        self._unfinished.append(began_at)
+        episodes = Episodes(groups, ranks.rank, ranks.size)
+        local_results = _in_background(partial(self._run, episodes, params))
 
         @cache
         def wait() -> list[T]:
             results = self.runner.from_all_ranks(ranks.together(local_results.result), 0)
+            self._unfinished.remove(began_at)
             self._require_same_weights()  # the server may have been restarted, or be in use by another run
             return results
 
-        self._wait_for_submitted = wait
         return wait
 
     def metrics(self) -> dict[str, float]:
@@ -154,11 +157,11 @@ class VllmGenerator:
         self._on_first_rank(check)
 
     def close(self) -> None:
-        """Stops what is in the background, and takes the run's adapter out of the server."""
+        """Stops what is in the background, and takes the run's adapters out of the server."""
         self.client.closed.set()
-        if self.has_adapter and self._step is not None and self.runner.ranks.first:
-            with suppress(RunError):
-                replace(self.client, timeout=5).unload_adapter(self._model_name(self._step))
+        with suppress(RunError):
+            for step in self._sent if self.has_adapter else ():
+                replace(self.client, timeout=5).unload_adapter(self._model_name(step))
 
     def _model_name(self, step: int | None) -> str:
         if self.has_adapter:
@@ -166,7 +169,7 @@ class VllmGenerator:
         return self.base_model
 
     def _send(self, weights: dict[str, Tensor], step: int) -> None:
-        """Writes the weights to the shared folder, has the server load them, and removes the earlier step's."""
+        """Writes the weights to the shared folder, has the server load them, and removes those out of use."""
         folder = self.folder / f"step-{step}"
         try:
             self.save(weights, folder)
@@ -177,14 +180,17 @@ class VllmGenerator:
             raise RunError(
                 f"The weights for vLLM cannot be written to {folder}: {first_line(error)}.\n  {fix}"
             ) from error
-        if not self.has_adapter:
-            self.client.reload_weights(folder)
-        else:
+        oldest_in_use = step
+        if self.has_adapter:
             self.client.load_adapter(self._model_name(step), folder)
-            if self._step is not None:
-                self.client.unload_adapter(self._model_name(self._step))
-        if self._step is not None:
-            shutil.rmtree(self.folder / f"step-{self._step}")
+            oldest_in_use = min([step, *self._unfinished])  # a request that is under way keeps its adapter
+        else:
+            self.client.reload_weights(folder)
+        self._sent.append(step)
+        while self._sent[0] < oldest_in_use:
+            if self.has_adapter:
+                self.client.unload_adapter(self._model_name(self._sent[0]))
+            shutil.rmtree(self.folder / f"step-{self._sent.pop(0)}")
 
     def _require_same_weights(self) -> None:
         def gap() -> float:
@@ -206,12 +212,18 @@ class VllmGenerator:
         return ranks.from_first(lambda: results[0])
 
     def _run(self, episodes: Episodes[T], params: SamplingParams) -> dict[int, T]:
-        model = self._model_name(self._step)
         while episodes and not self.client.closed.is_set():
             for number, prompt in list(episodes.asking.items()):
-                episodes.answer_later(number, _in_background(partial(self.client.sample, model, prompt, params)))
+                episodes.answer_later(number, _in_background(partial(self._sample, prompt, params)))
             episodes.poll(None)
         return episodes.results
+
+    def _sample(self, prompt: Prompt, params: SamplingParams) -> Sample:
+        """Asks the server for a sample from the newest weights that it has."""
+        step = self._step
+        sample = self.client.sample(self._model_name(step), prompt, params)
+        sample.weights_step = step or 0
+        return sample
 
 
 def _in_background(work: Callable[[], T]) -> Future[T]:

@@ -1,6 +1,8 @@
 """This module makes the requests to a vLLM server: for samples, for log-probabilities, and to load new weights."""
 
+import base64
 import hashlib
+import io
 import json
 import math
 import threading
@@ -10,8 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
+from ftcli.data.example import UNKNOWN_ROUTE
 from ftcli.errors import RunError, first_line
-from ftcli.generation.types import Prompt, Sample, SamplingParams
+from ftcli.generation.types import Prompt, Routes, Sample, SamplingParams
 from ftcli.http_client import TransientError, WebError, fetch, retried
 from ftcli.masking import without_secrets
 
@@ -69,7 +74,8 @@ class VllmClient:
             "watermarking": False,
             "stop_token_ids": sorted(params.stop_ids),
             "ignore_eos": True,  # only our stop tokens end it
-            "logprobs": 0,
+            "logprobs": params.likeliest,
+            "return_tokens_as_token_ids": True,
             "return_token_ids": True,
         }
         return self._request("/v1/completions", body, partial(_read_sample, prompt, params), _RESUME)
@@ -102,8 +108,11 @@ class VllmClient:
                 raise
 
     def reload_weights(self, folder: Path) -> None:
-        """Pauses the server, clears its prefix cache, has it load the full weights in a folder, and resumes it."""
-        self._request("/pause?mode=abort&clear_cache=true", {}, bytes, _FOR_WEIGHTS)
+        """Pauses the server, clears its prefix cache, has it load the full weights in a folder, and resumes it.
+
+        Requests that are under way go on with the new weights.
+        """
+        self._request("/pause?mode=keep&clear_cache=true", {}, bytes, _FOR_WEIGHTS)
         try:
             body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
             # A load whose answer was lost may still be running, so a second could overlap it or the sampling after it.
@@ -161,4 +170,29 @@ def _read_sample(prompt: Prompt, params: SamplingParams, answer: bytes) -> Sampl
         raise ValueError("a sample lacks log-probabilities")
     if max(ids) >= (params.vocabulary or math.inf):
         raise ValueError(f"it drew token {max(ids)}, which the model here does not have")
-    return Sample(ids, log_probs, entropy=-sum(log_probs), stopped=bool(stops))
+    sample = Sample(ids, log_probs, entropy=-sum(log_probs), stopped=bool(stops))
+    if params.likeliest:
+        places = zip(choice["logprobs"]["top_logprobs"], ids, strict=True)
+        sample.likeliest = [_likeliest(place, params) for place, _ in places]
+    if params.needs_routes:
+        sample.routes = _routes(choice.get("routed_experts"), len(prompt.ids) + len(ids))
+    return sample
+
+
+def _likeliest(place: dict[str, float], params: SamplingParams) -> dict[int, float]:
+    """Returns the likeliest tokens' log-probabilities by id. vLLM also lists the drawn token, wherever it ranks."""
+    by_id = {int(name.removeprefix("token_id:")): float(value) for name, value in place.items()}
+    known = [token for token in by_id if token < (params.vocabulary or math.inf)]
+    return {token: by_id[token] for token in sorted(known, key=by_id.__getitem__)[-params.likeliest :]}
+
+
+def _routes(encoded: str | None, length: int) -> Routes:
+    """Decodes the experts of a prompt's and a sample's tokens. The last token has none, since it is never computed."""
+    if not encoded:
+        cause = "trainer.replay_routing: the vLLM server does not say which experts it chose."
+        raise RunError(f"{cause}\n  Start it with --enable-return-routed-experts.")
+    given = np.load(io.BytesIO(base64.b64decode(encoded))).astype(np.int16)
+    if len(given) < length - 1:
+        raise ValueError(f"it gave the experts of {len(given)} tokens, and {length - 1} were computed")
+    routes: Routes = np.pad(given[: length - 1], ((0, 1), (0, 0), (0, 0)), constant_values=UNKNOWN_ROUTE)
+    return routes

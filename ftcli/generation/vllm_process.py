@@ -32,7 +32,7 @@ def server_command(model: BaseModel, options: TrainingSampling, dtype: str, leng
     if model.trust_remote_code:
         command.append("--trust-remote-code")
     if adapter:
-        command += lora_flags(adapter)
+        command += [*lora_flags(adapter), "--max-loras", str(1 + options.ahead)]
     return command + options.server_arguments
 
 

@@ -97,7 +97,9 @@ EMBED = Feature("embed", "trainer.type", _is("embed"))
 GKD = Feature("gkd", "trainer.type", _is("gkd"))
 GRPO = Feature("grpo", "trainer.type", _is("grpo"))
 ON_POLICY = Feature("gkd on the student's samples", "trainer.on_policy")
-AGENT = Feature("an agent", "trainer.tools trainer.environment")
+AGENT = Feature("an agent", "trainer.tools trainer.environment trainer.agent")
+SCORE_CENTERING = Feature("score centering", "trainer.loss", _is("score_centering"))
+ROUTING_REPLAY = Feature("routing replay", "trainer.replay_routing")
 CHORD_ON_TRAINING_ROWS = Feature(
     "CHORD on the training rows", "trainer.chord", lambda chord: chord and not chord.expert
 )
@@ -135,7 +137,7 @@ EXTREME_TEMPERATURE = Feature(
 )
 VLLM = Feature("sampling with vLLM", "trainer.sampling.engine", _is("vllm"))
 STARTED_VLLM = Feature("a vLLM server that ftcli starts", "trainer.sampling.gpus")
-SAMPLING_AHEAD = Feature("sampling a step ahead", "trainer.sampling.ahead")
+SAMPLING_AHEAD = Feature("sampling ahead", "trainer.sampling.ahead")
 
 # Data
 STREAM = Feature("a stream", "data.train.streaming")
@@ -264,7 +266,7 @@ INCOMPATIBLE = (
         "is for a GGUF file, which would have no vision tower", "Write int4 or fp8."),
     Incompatibility(IMAGES, GKD, Limit.FTCLI, "gkd cannot train on images", "Use sft, dpo, kto or grpo."),
     Incompatibility(IMAGES, AGENT, Limit.FTCLI,
-        "an agent cannot be given images", "Remove trainer.tools and trainer.environment."),
+        "an agent cannot be given images", "Remove the tools, the environment or the agent."),
     Incompatibility(IMAGES, SEQUENCE_PARALLEL, Limit.FTCLI,
         "an image's tokens cannot be shared among processes", "Remove engine.sequence_parallel."),
     Incompatibility(IMAGES, VLLM, Limit.FTCLI, "vLLM is not sent images", "Sample with the ftcli engine."),
@@ -298,6 +300,12 @@ INCOMPATIBLE = (
         "an agent's answers come from its rollouts", "Leave the choices out."),
     Incompatibility(ON_POLICY, RAW_TEXT_ROWS, Limit.METHOD, "raw text has no prompt to sample from", "Set it to 0."),
     Incompatibility(GREEDY, GRPO, Limit.METHOD, "is greedy, so a group's samples would all be alike", "Let it draw."),
+    Incompatibility(SAMPLING_AHEAD, SEVERAL_UPDATES, Limit.FTCLI,
+        "counts steps, and with trainer.updates above 1 a set of samples has several", "Remove one of them."),
+    Incompatibility(SCORE_CENTERING, SEQUENCE_PARALLEL, Limit.FTCLI,
+        "reads the sampler's likeliest tokens, which are not shared among processes", "Write dapo."),
+    Incompatibility(ROUTING_REPLAY, SEQUENCE_PARALLEL, Limit.FTCLI,
+        "needs each sequence's tokens in one process", "Remove it, or engine.sequence_parallel."),
 
     # Teachers
     Incompatibility(STORED_TEACHER, ON_POLICY, Limit.METHOD,
@@ -325,8 +333,6 @@ INCOMPATIBLE = (
     # vLLM
     Incompatibility(EXTREME_TEMPERATURE, VLLM, Limit.VLLM,
         "is outside what vLLM takes", "Write a number from 0.01 to 2."),
-    Incompatibility(SAMPLING_AHEAD, SEVERAL_UPDATES, Limit.FTCLI,
-        "would make samples several steps stale, with trainer.updates above 1", "Remove one of them."),
     Incompatibility(QUANTISATION, VLLM, Limit.FTCLI,
         "would make the model differ from vLLM's", "Remove it, or sample with the ftcli engine."),
     Incompatibility(DORA, VLLM, Limit.VLLM, *_UNFIT_FOR_VLLM),

@@ -8,9 +8,22 @@ from ftcli.recipe.data import PASSAGE_TASKS, READ_BY, Columns, KeepPrompt, Overf
 from ftcli.recipe.evaluation import BuiltIn, Evaluation
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.optimizers import Schedule
-from ftcli.recipe.sampling import SERVER_KEYS
+from ftcli.recipe.sampling import IMPORTANCE_KEYS, SERVER_KEYS
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Chord, Classify, Dpo, Gkd, Grpo, Precision, Problem, Samples, Trainer, TrainVision
+from ftcli.recipe.trainers import (
+    Chord,
+    Classify,
+    Correction,
+    Dpo,
+    Gkd,
+    Grpo,
+    GrpoLoss,
+    Precision,
+    Problem,
+    Samples,
+    Trainer,
+    TrainVision,
+)
 from ftcli.recipe.values import Section
 
 _REMOVE = "Remove it."
@@ -127,9 +140,8 @@ def _gkd(trainer: Gkd) -> Iterator[Conflict]:
     if not trainer.on_policy and not trainer.teacher_samples:
         yield from _if_set(trainer, "trainer", ("sampling",), "when nothing is sampled")
     elif not trainer.on_policy:
-        yield from _if_set(trainer.sampling, "trainer.sampling", ("engine",), "when only the teacher samples")
-    if trainer.server_options:
-        yield from _if_set(trainer.sampling, "trainer.sampling", ("max_importance",), "on gkd")
+        yield from _if_set(trainer.sampling, "trainer.sampling", ("engine", "ahead"), "when only the teacher samples")
+    yield from _if_set(trainer.sampling, "trainer.sampling", IMPORTANCE_KEYS, "on gkd")
     if not trainer.teacher:
         yield from _if_set(trainer, "trainer", ("teacher_tokenizer",), "when the student is its own teacher")
     elif trainer.teacher_server:
@@ -138,12 +150,10 @@ def _gkd(trainer: Gkd) -> Iterator[Conflict]:
 
 
 def _grpo(trainer: Grpo) -> Iterator[Conflict]:
-    if trainer.updates == 1:
-        yield from _if_set(trainer, "trainer", ("clip_low", "clip_high", "ratio"), "unless updates is above 1")
+    yield from _grpo_loss(trainer)
+    yield from _agent(trainer)
     if not trainer.beta:
         yield from _if_set(trainer, "trainer", ("reference",), "when beta is 0")
-    if not trainer.agent_options:
-        yield from _if_set(trainer, "trainer", ("max_turns", "tool_timeout"), "without tools or an environment")
     chord = trainer.chord
     if chord is None:
         return
@@ -153,6 +163,36 @@ def _grpo(trainer: Grpo) -> Iterator[Conflict]:
         yield Conflict("trainer.chord", "decay has no effect when peak and valley are equal", _REMOVE)
     if chord.expert and chord.expert.weight != 1:
         yield Conflict("trainer.chord.expert.weight", "has no effect", "Set trainer.chord.batch_size instead.")
+
+
+def _grpo_loss(trainer: Grpo) -> Iterator[Conflict]:
+    clipping = ("clip_low", "clip_high", "ratio")
+    if trainer.loss == GrpoLoss.SCORE_CENTERING:
+        yield from _if_set(trainer, "trainer", clipping, "on the score_centering loss")
+    elif trainer.updates == 1:
+        yield from _if_set(trainer, "trainer", clipping, "unless updates is above 1")
+    elif trainer.loss == GrpoLoss.CISPO:
+        yield from _if_set(trainer, "trainer", ("clip_low",), "on the cispo loss")
+    if trainer.loss == GrpoLoss.CISPO and trainer.updates == 1:
+        fix = "Set trainer.updates, such as 4, or write dapo."
+        yield Conflict("trainer.loss", "cispo is dapo unless updates is above 1", fix, ("trainer.updates",))
+    if trainer.chosen_correction == Correction.NONE:
+        yield from _if_set(trainer.sampling, "trainer.sampling", IMPORTANCE_KEYS, "without a trainer.correction")
+    elif trainer.chosen_correction == Correction.TRUNCATE:
+        yield from _if_set(trainer.sampling, "trainer.sampling", ("min_importance",), "unless correction is mask")
+
+
+def _agent(trainer: Grpo) -> Iterator[Conflict]:
+    if trainer.agent:
+        yield from _if_set(trainer, "trainer", ("tools", "environment"), "with trainer.agent, which brings its tools")
+    if not trainer.tools and not trainer.environment:
+        yield from _if_set(trainer, "trainer", ("max_turns", "tool_timeout"), "without tools or an environment")
+    if trainer.agent and trainer.agent.function:
+        yield from _if_set(trainer.agent, "trainer.agent", ("folder",), "without a command")
+    for index, tool in enumerate(trainer.tools):
+        if not isinstance(tool, str):
+            name, when = ("folder", "without a command") if tool.url else ("api_key_variable", "without a url")
+            yield from _if_set(tool, f"trainer.tools.{index}", (name,), when)
 
 
 def _sampling(trainer: Samples) -> Iterator[Conflict]:

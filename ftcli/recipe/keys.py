@@ -132,10 +132,10 @@ def reference() -> str:
 
 
 def _keys() -> Iterator[Key]:
-    """Yields every key, and those of the items of trainer.rewards and evaluation.metrics."""
+    """Yields every key, and those of the items of trainer.rewards, trainer.tools and evaluation.metrics."""
     for key in all_keys():
         yield key
-        if key in (("trainer", "rewards"), ("evaluation", "metrics")):
+        if key in (("trainer", "rewards"), ("trainer", "tools"), ("evaluation", "metrics")):
             yield from all_keys((*key, "0"))
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ftcli.recipe.conflicts import Conflict
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.recipe.schema import Device, Recipe
+from ftcli.recipe.trainers import Grpo
 
 _LEAST_FREE = 1 << 20  # bytes; the real need is known once the model is loaded
 
@@ -73,6 +74,8 @@ def check_machine(recipe: Recipe) -> Iterator[Conflict]:
         if find_spec(name) is None:
             fix = f"Run pip install {name}, or remove it."
             yield Conflict("trackers", f"needs {name}, which is not installed", fix)
+    if isinstance(recipe.trainer, Grpo):
+        yield from _programs(recipe.trainer)
     processes = 1
     if recipe.engine.processes != "auto":
         processes = recipe.engine.processes
@@ -84,6 +87,22 @@ def check_machine(recipe: Recipe) -> Iterator[Conflict]:
     if os.environ.get("RANK", "0") == "0" and shutil.disk_usage(disk).free < _LEAST_FREE:
         fix = "Free some space, or choose another folder."
         yield Conflict("output_dir", f"the disk that holds {disk} is full", fix)
+
+
+def _programs(trainer: Grpo) -> Iterator[Conflict]:
+    """Checks that the agent's and the MCP servers' commands can be run, and that the MCP SDK is installed."""
+    servers = {f"trainer.tools.{i}": tool for i, tool in enumerate(trainer.tools) if not isinstance(tool, str)}
+    if servers:
+        yield from _missing_extra("trainer.tools", "mcp")
+    for key, section in {"trainer.agent": trainer.agent, **servers}.items():
+        if not (section and section.command and section.folder):
+            continue
+        name = section.command[0]
+        if not section.folder.is_dir():
+            yield Conflict(f"{key}.folder", f"{section.folder} is not a folder", "Correct the path.")
+        elif not shutil.which(section.folder / name if os.sep in name else name):
+            fix = f"Give a program that is on PATH, or its path from {section.folder}."
+            yield Conflict(f"{key}.command", f"{name} cannot be run", fix)
 
 
 def _process_count(processes: int, device: Device) -> Iterator[Conflict]:

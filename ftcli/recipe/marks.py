@@ -67,12 +67,19 @@ def with_settings(section: S, change: Callable[[Setting], Any], key: tuple[str, 
         if isinstance(old, BaseModel):
             new: Any = with_settings(old, change, (*key, name))
         elif is_list_of_sections(old):
-            new = [with_settings(item, change, (*key, name, str(index))) for index, item in enumerate(old)]
+            new = [_with_item(item, change, (*key, name, str(index)), field) for index, item in enumerate(old)]
         else:
             new = change(Setting((*key, name), old, field, name in section.model_fields_set))
         if new != old:
             changed[name] = new
     return section.model_copy(update=changed)
+
+
+def _with_item(item: Any, change: Callable[[Setting], Any], key: tuple[str, ...], field: FieldInfo) -> Any:
+    """Changes an item of a list that has sections. It may have plain values among them, as trainer.tools does."""
+    if isinstance(item, BaseModel):
+        return with_settings(item, change, key)
+    return change(Setting(key, item, field, is_written=True))
 
 
 def settings_of(section: BaseModel) -> list[Setting]:
@@ -88,5 +95,5 @@ def settings_of(section: BaseModel) -> list[Setting]:
 
 
 def is_list_of_sections(value: Any) -> bool:
-    """Returns whether the value is a list whose items are sections, such as trainer.rewards."""
+    """Returns whether the value is a list that has sections, such as trainer.rewards."""
     return isinstance(value, list) and any(isinstance(item, BaseModel) for item in value)

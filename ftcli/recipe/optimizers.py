@@ -29,7 +29,7 @@ class _Optimizer(Section):
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
     """Gradients are scaled down to this norm; null does not clip."""
     schedule: Schedule = Schedule.COSINE
-    """How the rate falls after warmup. wsd holds it, then falls linearly."""
+    """How the rate falls after warmup; for grpo the default is constant. wsd holds it, then falls linearly."""
     warmup: CountOrShare = 0.05
     """A number of steps, or a share of the run below 1. Step k of n uses k/n of the rate."""
     decay: PositiveCountOrShare | None = None

@@ -37,6 +37,8 @@ def _with_values(recipe: Recipe, new: dict[tuple[str, ...], Any]) -> Recipe:
             return bool(values[*section, "quantization"])
         if name == "beta":
             return recipe.trainer.type == "gkd"
+        if name == "schedule":
+            return recipe.trainer.type == "grpo"
         if name == "parser":
             path = values[*section, "path"]
             return not os.path.isabs(path) and "://" not in path

@@ -99,7 +99,7 @@ def _public_section(section: BaseModel) -> dict[str, Any]:
             if inner:
                 shown[name] = inner
         elif is_list_of_sections(value):
-            shown[name] = list(map(_public_section, value))
+            shown[name] = [_public_value(item, field) for item in value]
         elif name == "type" or value != field.get_default(call_default_factory=True):
             shown[name] = _public_value(value, field)
     return shown
@@ -107,6 +107,8 @@ def _public_section(section: BaseModel) -> dict[str, Any]:
 
 def _public_value(value: Any, field: FieldInfo) -> Any:
     marks = marks_of(field)
+    if isinstance(value, BaseModel):
+        return _public_section(value)
     if isinstance(value, list | tuple):
         items = [_public_value(item, field) for item in value]
         return MASK if MASK in items else items

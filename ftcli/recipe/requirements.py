@@ -85,7 +85,7 @@ def _gkd(trainer: Gkd) -> Iterator[Conflict]:
 
 
 def _grpo(trainer: Grpo) -> Iterator[Conflict]:
-    if not trainer.rewards and not trainer.environment:
+    if not (trainer.rewards or trainer.environment or trainer.agent):
         fix = "List some, as in rewards: [math], or give an environment that has get_reward."
         yield Conflict("trainer.rewards", "is missing", fix, ("trainer.environment",))
     for name in ("max_steps", "eval_every", "save_every"):
@@ -184,7 +184,7 @@ def unusable_metrics(options: Evaluation, trainer: Common) -> Iterator[Conflict]
     """Yields a conflict for each metric whose file is missing, or whose name something else is logged under."""
     taken = [*trainer.own_metrics, *FAMILY_OF, "split", "step", "stopped", "label", "probability"]
     if trainer.agent_options:
-        taken += ["turns", "tool_calls", "tool_failures"]
+        taken += ["turns", "tool_calls", "tool_failures", "failed_rollouts"]
     for index, metric in enumerate(options.metrics):
         if isinstance(metric, BuiltIn):
             continue

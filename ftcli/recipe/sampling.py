@@ -51,10 +51,12 @@ class TrainingSampling(Sampling):
     """For vllm: where weights are put for the server to read, by the same path; null is the temporary folder."""
     timeout: Seconds = 600
     """For vllm: seconds for one request, after which it is tried again."""
-    ahead: bool = False
-    """For vllm: draw the next step's samples while this one trains. They are then one step stale."""
+    ahead: Annotated[int, Field(ge=0, le=64)] | bool = 0
+    """Begin a step's samples up to this many steps early, which is also how stale they can be. true is 1."""
     max_importance: Annotated[float, Field(ge=1)] = 2
-    """For grpo with vllm: the most that a token's weight, its probability here over that in the server, may be."""
+    """For grpo's correction: the most that a token's weight, its probability here over the sampler's, may be."""
+    min_importance: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """For grpo's correction mask: a token is left out if that weight is below this, or above max_importance."""
 
     @property
     def drawing(self) -> Sampling:
@@ -62,4 +64,6 @@ class TrainingSampling(Sampling):
         return Sampling(**self.model_dump(include=set(Sampling.model_fields)))
 
 
-SERVER_KEYS = tuple(name for name in TrainingSampling.model_fields if name not in Sampling.model_fields)
+SAMPLER_KEYS = tuple(name for name in TrainingSampling.model_fields if name not in Sampling.model_fields)
+IMPORTANCE_KEYS = ("max_importance", "min_importance")
+SERVER_KEYS = tuple(name for name in SAMPLER_KEYS if name not in ("ahead", *IMPORTANCE_KEYS))

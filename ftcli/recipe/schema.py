@@ -5,14 +5,14 @@ A field's docstring is its description in editors and in docs/keys.md.
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ftcli.recipe.data import Data, Preprocessing, Source
 from ftcli.recipe.evaluation import FAMILY_OF, Evaluation, Function, GeneralLoss
 from ftcli.recipe.models import Adapter, BaseModel, ContinuedLora, Lora, NamedModel
-from ftcli.recipe.optimizers import AdamW, Optimizer
+from ftcli.recipe.optimizers import AdamW, Optimizer, Schedule
 from ftcli.recipe.rewards import Python, file_of
 from ftcli.recipe.trainers import Sft, Trainer
 from ftcli.recipe.values import AbsolutePath, Count, Section, Size, default_type
@@ -118,6 +118,14 @@ class Recipe(Section):
     output_dir: AbsolutePath | None = None
     """The run folder; null is runs/<the recipe's name> under the working directory."""
 
+    @model_validator(mode="after")
+    def _with_default_schedule(self) -> Self:
+        """Gives grpo a constant schedule unless one is written. The key stays unwritten, for a resume to pin."""
+        if self.trainer.type == "grpo" and "schedule" not in self.optimizer.model_fields_set:
+            values = dict(self.optimizer) | {"schedule": Schedule.CONSTANT}
+            vars(self)["optimizer"] = self.optimizer.model_construct(self.optimizer.model_fields_set, **values)
+        return self
+
     def updated(self, section: str, **changes: Any) -> "Recipe":
         """Returns a copy in which these keys of one section have new values. They are not validated."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=changes)})
@@ -206,13 +214,15 @@ class Recipe(Section):
         return [metric.file for metric in self.evaluation.metrics if isinstance(metric, Function)]
 
     def code_files(self) -> dict[str, Path]:
-        """Returns the Python file of each reward function, tool and environment, by its key."""
+        """Returns the Python file of each reward function, tool, environment and agent, by its key."""
         files = {}
         for index, reward in enumerate(self.trainer.reward_specs):
             if isinstance(reward, Python):
                 files[f"trainer.rewards.{index}"] = file_of(reward.function)
         agent = self.trainer.agent_options
         if agent:
+            if agent.program and agent.program.function:
+                files["trainer.agent"] = file_of(agent.program.function)
             for index, tool in enumerate(agent.tools):
                 files[f"trainer.tools.{index}"] = file_of(tool)
             if agent.environment:

@@ -6,15 +6,16 @@ The rest of ftcli asks that, and not which trainer runs. `Common` lists the decl
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field
 
 from ftcli.recipe import template
+from ftcli.recipe.agents import AgentOptions, McpServer, Tool, WrittenAgent
 from ftcli.recipe.data import HEAD_TASKS, Source, Task
 from ftcli.recipe.marks import Mark
 from ftcli.recipe.models import BaseModel, NamedModel
-from ftcli.recipe.rewards import ClassName, FunctionName, Model, WrittenReward
+from ftcli.recipe.rewards import ClassName, Model, WrittenReward
 from ftcli.recipe.sampling import Sampling, SamplingEngine, TrainingSampling
 from ftcli.recipe.values import (
     AbsolutePath,
@@ -74,6 +75,17 @@ class GrpoLoss(StrEnum):
     GRPO = "grpo"
     DAPO = "dapo"
     DR_GRPO = "dr_grpo"
+    CISPO = "cispo"
+    SCORE_CENTERING = "score_centering"
+
+
+class Correction(StrEnum):
+    """Says how a token is weighted for the gap between the sampler that drew it and the policy that trains on it."""
+
+    AUTO = "auto"
+    NONE = "none"
+    TRUNCATE = "truncate"
+    MASK = "mask"
 
 
 class Problem(StrEnum):
@@ -194,15 +206,6 @@ class TeacherServer(Section):
     """Seconds for one request, after which it is tried again."""
 
 
-class AgentOptions(NamedTuple):
-    """Holds the keys that give a rollout several turns: its tools, its environment and their limits."""
-
-    tools: list[str]
-    environment: str | None
-    max_turns: int
-    timeout: float
-
-
 class Common(Section):
     """Holds the keys that every trainer has, and the properties by which a trainer declares what it needs."""
 
@@ -304,8 +307,18 @@ class Common(Section):
 
     @property
     def agent_options(self) -> AgentOptions | None:
-        """Returns the tools and the environment that samples may use, or None if there are neither."""
+        """Returns the tools, the environment or the user's agent, or None if samples have one turn."""
         return None
+
+    @property
+    def steps_ahead(self) -> int:
+        """Returns how many steps before its own a step's sampling may begin."""
+        return 0
+
+    @property
+    def replays_routing(self) -> bool:
+        """Returns whether training takes each token's experts from the sampler."""
+        return False
 
     @property
     def samples_per_prompt(self) -> int:
@@ -548,6 +561,10 @@ class Samples(Common):
     def server_options(self) -> TrainingSampling | None:
         return self.sampling if self.sampling.engine == SamplingEngine.VLLM else None
 
+    @property
+    def steps_ahead(self) -> int:
+        return int(self.sampling.ahead)
+
 
 class Gkd(Samples):
     """Trains a student to match a teacher, by generalised knowledge distillation."""
@@ -644,11 +661,13 @@ class Grpo(Samples):
     type: Literal["grpo"]
     """The training method."""
     loss: GrpoLoss = GrpoLoss.DAPO
-    """For grpo: dapo by default; they differ in what they divide by."""
+    """For grpo: dapo by default; see docs/sampling.md."""
     rewards: list[WrittenReward] = Field(default_factory=list)
     """For grpo: a list, each a name, file.py:function, or a mapping with a type. An environment may give one too."""
-    tools: list[FunctionName] = Field(default_factory=list)
-    """For grpo: functions that the model may call, each file.py:function; see docs/agents.md."""
+    agent: WrittenAgent = None
+    """For grpo: your own agent, as file.py:function or a mapping with a command; see docs/own-agent.md."""
+    tools: list[Tool] = Field(default_factory=list)
+    """For grpo: what the model may call, each file.py:function or an MCP server; see docs/agents.md."""
     environment: ClassName | None = None
     """For grpo: file.py:Class. Each rollout has an instance, reset from its row, whose methods are tools."""
     max_turns: Count = 8
@@ -671,6 +690,10 @@ class Grpo(Samples):
     """For grpo with several updates: a ratio is clipped at 1 plus this."""
     ratio: Ratio = Ratio.TOKEN
     """For grpo with several updates: each token's own ratio, or its sequence's geometric mean."""
+    correction: Correction = Correction.AUTO
+    """For grpo: how to weight tokens for the sampler's gap. auto is truncate, or none if the sampler is the policy."""
+    replay_routing: bool = False
+    """For grpo on a mixture of experts: give each token in training to the experts that the sampler gave it to."""
     mask_cut_off: bool = False
     """For grpo: do not train on a sample that reached the length limit without stopping."""
     resample: Annotated[int, Field(ge=0)] = 0
@@ -700,9 +723,23 @@ class Grpo(Samples):
 
     @property
     def agent_options(self) -> AgentOptions | None:
-        if not self.tools and not self.environment:
+        if not (self.tools or self.environment or self.agent):
             return None
-        return AgentOptions(self.tools, self.environment, self.max_turns, self.tool_timeout)
+        functions = [tool for tool in self.tools if isinstance(tool, str)]
+        servers = tuple(tool for tool in self.tools if isinstance(tool, McpServer))
+        return AgentOptions(functions, self.environment, self.max_turns, self.tool_timeout, servers, self.agent)
+
+    @property
+    def chosen_correction(self) -> Correction:
+        """Returns `correction`, with auto decided by whether the samples may come from other weights or arithmetic."""
+        if self.correction != Correction.AUTO:
+            return self.correction
+        is_off_policy = self.server_options or self.sampling.ahead or self.loss == GrpoLoss.SCORE_CENTERING
+        return Correction.TRUNCATE if is_off_policy else Correction.NONE
+
+    @property
+    def replays_routing(self) -> bool:
+        return self.replay_routing
 
     @property
     def expert_mixing(self) -> Chord | None:

@@ -47,7 +47,12 @@ def absolute(value: Any) -> Any:
         return value
     if "://" in value:
         raise ValueError("is a URL. Download it and give the local path.")
-    return os.path.abspath(getattr(value, "folder", Path.cwd()) / os.path.expanduser(value))
+    return os.path.abspath(folder_of(value) / os.path.expanduser(value))
+
+
+def folder_of(value: Any) -> Path:
+    """Returns the folder of the recipe that a value was written in, or else the working directory."""
+    return Path(getattr(value, "folder", Path.cwd())).absolute()
 
 
 def _folder_or_hub_id(value: Any) -> Any:
@@ -72,6 +77,8 @@ def long_form(key: str, value: Any) -> Any:
         return {"hold_out": value}
     if key in ("base_model", "reference", "teacher"):
         return {"name": value}
+    if key == "agent":
+        return {"function": value}
     if key in ("train", "eval", "expert") or key.isdecimal():
         return {"path": value}
     return value

@@ -72,7 +72,7 @@ class ToolHost(UserCodeHost):
                 load(name)
             except BaseException as error:
                 return f"{os.path.basename(name)} {self.describe_error(error)}"
-        self.running = environment or tools[0]
+        self.running = environment or next(iter(tools), "")
         self._tools = {name.rpartition(":")[2]: name for name in tools}
         self._environment_name = environment or ""
         self._factory = load(environment) if environment else None
@@ -105,7 +105,7 @@ class ToolHost(UserCodeHost):
         """
         instance = self._environment
         attributes = [*vars(type(instance)).values(), *getattr(instance, "__dict__", {}).values()]
-        _seed_generators(seed, [*globals_beside(self._environment_name), *attributes])
+        seed_generators(seed, [*globals_beside(self._environment_name), *attributes])
         return _text_or_none(self.awaited(call_with(instance.reset, row)), max_characters)
 
     def call(
@@ -118,7 +118,7 @@ class ToolHost(UserCodeHost):
         if name in self._tools:
             self.running = self._tools[name]
             function = load(self.running)
-            _seed_generators(seed, globals_beside(self.running))
+            seed_generators(seed, globals_beside(self.running))
         else:
             function = getattr(self._environment, name)
         try:
@@ -131,13 +131,7 @@ class ToolHost(UserCodeHost):
         return _text_or_none(self.awaited(self._environment.get_user_reply(text)), max_characters)
 
     def get_reward(self) -> float | None:
-        """Returns the environment's reward. Raises if it is neither None nor a finite number of a usable size."""
-        reward = self.awaited(self._environment.get_reward())
-        if reward is None:
-            return None
-        if not abs(reward) <= LARGEST_REWARD:
-            raise ValueError(f"it returned {reward}, and not a finite number up to {LARGEST_REWARD:g}")
-        return float(reward)
+        return as_reward(self.awaited(self._environment.get_reward()))
 
     def snapshot(self) -> Snapshot:
         return Snapshot.of(self._environment_name, self._environment)
@@ -148,7 +142,16 @@ class ToolHost(UserCodeHost):
         gc.collect()
 
 
-def _seed_generators(seed: int, values: list[Any]) -> None:
+def as_reward(value: Any) -> float | None:
+    """Returns what the user's code gave as a reward. Raises unless it is None or a finite number of a usable size."""
+    if value is None:
+        return None
+    if not hasattr(value, "__float__") or not abs(value) <= LARGEST_REWARD:
+        raise ValueError(f"it returned {shortened(repr(value), 60)}, and not a finite number up to {LARGEST_REWARD:g}")
+    return float(value)
+
+
+def seed_generators(seed: int, values: list[Any]) -> None:
     """Seeds the global random generators, and any generators among `values`.
 
     Every fork would otherwise have them in the same state.

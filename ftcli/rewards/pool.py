@@ -48,8 +48,8 @@ class RewardInput(NamedTuple):
 
     @property
     def is_lost(self) -> bool:
-        """Says whether the rollout's environment crashed or was killed, so that it gets no reward."""
-        return self.transcript is not None and self.transcript.ending == Ending.LOST
+        """Says whether the rollout's environment or agent crashed or was killed, so that it gets no reward."""
+        return self.transcript is not None and self.transcript.ending in (Ending.LOST, Ending.FAILED)
 
     @property
     def prompt_messages(self) -> list[dict[str, Any]]:

@@ -46,7 +46,7 @@ class ToolHealth:
     """Counts each tool's failures in a row, batch by batch."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:
-        self._warn = warn
+        self.warn = warn
         self._streaks: dict[str, _Streak] = defaultdict(_Streak)
         self._have_worked: set[str] = set()
         self._warned_of: set[str] = set()
@@ -71,7 +71,7 @@ class ToolHealth:
             starts_broken = tool not in self._have_worked and streak.counts[Blame.TOOL] > 0
             if tool not in self._warned_of and (starts_broken or streak.counts.total() >= MANY_CALLS):
                 self._warned_of.add(tool)
-                self._warn(streak.warning(tool))
+                self.warn(streak.warning(tool))
 
     def require_working_tools(self) -> None:
         """Raises an error on every rank if a tool has kept failing through its own fault, and not the model's."""

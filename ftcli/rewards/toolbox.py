@@ -9,16 +9,19 @@ import resource
 import sys
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
-from typing import Any, NamedTuple
+from contextlib import ExitStack, closing, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ftcli.data.encode.replies.argument_types import Calls
 from ftcli.errors import InputError, RunError, listing
-from ftcli.recipe.trainers import AgentOptions
+from ftcli.recipe.agents import AgentOptions
 from ftcli.rewards.blame import Blame
 from ftcli.rewards.hosts import ToolHost
 from ftcli.rewards.user_code import Snapshot, shortened
 from ftcli.worker import Raised, Timeout, Worker, WorkerError
+
+if TYPE_CHECKING:
+    from ftcli.rewards.mcp_servers import McpServers
 
 MAX_EPISODES = 512  # at once on a rank, since each may hold a process and a connection
 SETUP_SECONDS = 600.0  # for all but a tool's call: loading, a reset, the user's reply and the reward
@@ -31,6 +34,7 @@ class Description(NamedTuple):
     schemas: list[dict[str, Any]]
     reward_name: str | None  # the environment's name, if it has get_reward
     answers_as_user: bool  # the environment has get_user_reply
+    is_program: bool = False  # the user's own agent plays, and sends its tools with each call
 
 
 class Failure(NamedTuple):
@@ -71,12 +75,13 @@ class Toolbox:
 
     def __init__(self, options: AgentOptions, max_characters: int = sys.maxsize) -> None:
         """Starts the worker that will load the files. Its forks cut any text to `max_characters`."""
-        with suppress(ValueError, OSError):  # each process takes a socket, and the usual limit is only 1,024
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        allow_many_processes()
         self.options = options
         self.max_characters = max_characters
         self.plain_tools = [tool.rpartition(":")[2] for tool in options.tools]
         self.threads = ThreadPoolExecutor(MAX_EPISODES)  # they only wait for workers
+        self.servers: McpServers | None = None
+        self._closing = ExitStack()
         self._worker = Worker.start(ToolHost)
 
     def __enter__(self) -> "Toolbox":
@@ -87,10 +92,19 @@ class Toolbox:
         if fault:
             self.__exit__()
             raise InputError(f"The tools cannot be loaded: {fault}\n  Correct the file, or the name.")
+        if self.options.servers:
+            from ftcli.rewards.mcp_servers import McpServers  # the SDK is an extra
+
+            try:
+                self.servers = McpServers(self.options.servers, self._closing)
+            except BaseException:
+                self.__exit__()
+                raise
         return self
 
     def __exit__(self, *_: object) -> None:
         self._worker.close()
+        self._closing.close()
         self.threads.shutdown(cancel_futures=True)
 
     def describe(self) -> Description:
@@ -105,6 +119,8 @@ class Toolbox:
             fix = "Give each tool type hints, and a docstring with an Args: section. Begin other methods with _."
             cause = error if isinstance(error, Raised) else "failed."
             raise InputError(f"A tool has no schema: making it {cause}\n  {fix}") from None
+        if self.servers:
+            schemas += self.servers.schemas
         names = [schema["function"]["name"] for schema in schemas]
         repeated = sorted({name for name in names if names.count(name) > 1 or self.plain_tools.count(name) > 1})
         if repeated:
@@ -117,11 +133,22 @@ class Toolbox:
 
     def fork(self) -> Worker:
         """Starts a process that has the user's files as they were loaded."""
-        try:
-            return self._worker.fork()
-        except (EOFError, OSError) as error:
-            fix = "Raise the limits on open files and processes, as ulimit shows them."
-            raise RunError(f"No process can be started for a tool ({error!r}).\n  {fix}") from error
+        return fork_of(self._worker)
+
+
+def allow_many_processes() -> None:
+    """Raises the limit on open files. Each process takes a socket, and the usual limit is only 1,024."""
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def fork_of(worker: Worker) -> Worker:
+    """Forks a worker, or raises a RunError."""
+    try:
+        return worker.fork()
+    except (EOFError, OSError) as error:
+        fix = "Raise the limits on open files and processes, as ulimit shows them."
+        raise RunError(f"No process can be started for a rollout ({error!r}).\n  {fix}") from error
 
 
 class Session:
@@ -137,6 +164,11 @@ class Session:
     def is_lost(self) -> bool:
         """Says whether the environment's process has crashed, or has had to be killed."""
         return self._environment is not None and not self._environment.is_alive
+
+    @property
+    def is_open(self) -> bool:
+        """Says whether it may hold a process or a connection, which `finish` would end."""
+        return bool(self._environment or self._toolbox.servers)
 
     def reset(self, row: dict[str, Any], seed: int) -> Future[str | None]:
         """Resets the environment with a row's columns. The result is the text that it adds to the prompt, if any."""
@@ -172,7 +204,9 @@ class Session:
         return self._toolbox.threads.submit(outcome)
 
     def close(self) -> None:
-        """Frees the environment and ends its process."""
+        """Frees the environment and ends its process, and ends any sessions with MCP servers."""
+        if self._toolbox.servers:
+            self._toolbox.servers.end_sessions(self)
         if self._environment:
             with suppress(WorkerError):
                 self._environment.call("close", timeout=SETUP_SECONDS, interrupt=True)
@@ -194,6 +228,22 @@ class Session:
             return Result.error(f"There is no tool {name}. The tools are {', '.join(known)}.")
         if self.is_lost:
             return Result.error("The environment has ended.")
+        servers = self._toolbox.servers
+        if servers and name in servers:
+            text, raised = servers.call(self, name, arguments, self._toolbox.options.timeout)
+            text = shortened(text, self.max_characters)
+        else:
+            text, raised = self._call_function(name, arguments, seed)
+
+        if raised is None:
+            return Result(text, attempt=Attempt(name, None))
+        blame, what_happened = raised
+        given = shortened(json.dumps(arguments, ensure_ascii=False), _QUOTED_ARGUMENTS)
+        failure = Failure(blame, f"On {self._source}, given {given}, it {what_happened}")
+        return Result.error(text, Attempt(name, failure))
+
+    def _call_function(self, name: str, arguments: dict[str, Any], seed: int) -> tuple[str, tuple[Blame, str] | None]:
+        """Calls a function or a method of the environment, and returns what `ToolHost.call` does."""
         seconds = self._toolbox.options.timeout
         worker = self._environment
         if name in self._toolbox.plain_tools or worker is None:
@@ -209,13 +259,7 @@ class Session:
             raised = Blame.TOOL, str(error)
         if worker is not self._environment:
             worker.close()
-
-        if raised is None:
-            return Result(text, attempt=Attempt(name, None))
-        blame, what_happened = raised
-        given = shortened(json.dumps(arguments, ensure_ascii=False), _QUOTED_ARGUMENTS)
-        failure = Failure(blame, f"On {self._source}, given {given}, it {what_happened}")
-        return Result.error(text, Attempt(name, failure))
+        return text, raised
 
 
 def seed_of(numbers: tuple[int, ...]) -> int:

@@ -17,6 +17,7 @@ class Ending(StrEnum):
     TURNS = "max_turns"
     LOST = "environment lost"
     REFUSED = "refused by the chat template"
+    FAILED = "agent failed"
 
 
 @dataclass
@@ -38,6 +39,20 @@ class Transcript:
 
     def to_json(self) -> dict[str, Any]:
         return {"prompt": self.prompt, "messages": self.messages, "ending": str(self.ending), **self.counts()}
+
+
+@dataclass
+class ProgramTranscript(Transcript):
+    """Holds a rollout of the user's own agent. Its prompt and messages are the conversation of its last call."""
+
+    branches: list[list[dict[str, Any]]] = field(default_factory=list)  # each of its other conversations, whole
+    fault: str = ""  # why it failed, if it did
+
+    def counts(self) -> dict[str, float]:
+        return super().counts() | {"failed_rollouts": float(self.ending == Ending.FAILED)}
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"branches": self.branches, "fault": self.fault or None}
 
 
 def as_written(message: Message) -> dict[str, Any]:

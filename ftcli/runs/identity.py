@@ -11,7 +11,7 @@ from ftcli.disk.fingerprint import file_digest
 from ftcli.disk.kinds import MODEL_FILE
 from ftcli.recipe.load import flattened
 from ftcli.recipe.optimizers import Schedule
-from ftcli.recipe.sampling import SERVER_KEYS
+from ftcli.recipe.sampling import SAMPLER_KEYS
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.state import Digests, Identity
 
@@ -33,8 +33,9 @@ _FREE_KEYS = (
     "trainer.save_every",
     "trainer.keep_checkpoints",
     "trainer.tool_timeout",
+    "trainer.agent.at_once",
     "trainer.teacher_context_file",
-    *(f"trainer.sampling.{name}" for name in SERVER_KEYS),
+    *(f"trainer.sampling.{name}" for name in SAMPLER_KEYS),
 )
 CODE = "the file of "  # a fingerprint that may change, so that a faulty reward or tool can be mended
 _SUFFIXES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".py")
@@ -78,7 +79,7 @@ def _free_keys(old: Identity, new: Identity, finished: bool, after: dict[str, An
     sources = [key for recipe in (old.recipe, new.recipe) for key, _ in recipe.data.sources()]
     sources += [*old.recipe.frozen_models(), *new.recipe.frozen_models()]
     free = [*_FREE_KEYS, *(f"{key}.{name}" for key in sources for name in ("path", "revision", "trust_remote_code"))]
-    free += [key for key in after if key.endswith((".timeout", ".url", ".api_key_variable", ".data.path"))]
+    free += [key for key in after if key.endswith((".timeout", ".folder", ".url", ".api_key_variable", ".data.path"))]
     if not new.recipe.trainer.keep_best:
         free.append("trainer.eval_every")
     if new.recipe.trainer.keep_best in (None, *new.recipe.trainer.own_metrics):
@@ -108,7 +109,7 @@ def _settings(recipe: Recipe) -> Iterator[tuple[str, Any]]:
             value = [tool.rpartition(":")[2] for tool in value]
         elif name in ("name", "chat_template") and os.path.isabs(str(value)):
             value = "a local path"
-        elif name in ("function", "environment") and os.path.isabs(str(value)):
+        elif (name in ("function", "environment") or key == f"trainer.tools.{name}") and os.path.isabs(str(value)):
             value = value.rpartition(":")[2]  # the name in file.py:name
         yield key, value
 

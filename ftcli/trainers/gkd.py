@@ -52,10 +52,9 @@ class GkdTrainer:
     teacher_generator: Callable[[Sequence[Example]], TextGenerator] | None  # for these prompts, if the teacher samples
 
     def plan(self, step: int) -> list[Term]:
-        term = self._term(self._request(step), self._is_on_policy(step), step - 1)
-        if self._is_on_policy(step + 1):
-            self.rollouts.start_ahead(self.student, self._request(step + 1))
-        return [term]
+        for later in filter(self._is_on_policy, self.rollouts.steps_to_start(step)):
+            self.rollouts.start_ahead(self.student, self._request(later), step - 1)
+        return [self._term(self._request(step), self._is_on_policy(step), step - 1)]
 
     def evaluation(self, step: int) -> Term | None:
         """Evaluates on the data's or the teacher's answers, which never change, or else on the student's samples."""
@@ -83,6 +82,8 @@ class GkdTrainer:
             self.rollouts.show(rollouts, by=[name] * len(rollouts))
             examples = [rollout.example for rollout in rollouts]
             logged |= sample_metrics(rollouts) | generator.metrics()
+            if on_policy and request.step != EVALUATION:
+                logged |= self.rollouts.staleness(rollouts, steps_taken)
         examples, of_scores = self.teacher.scored(examples)
         if request.step != EVALUATION:
             logged = {"on_policy": float(on_policy)} | logged | of_scores

@@ -8,15 +8,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ftcli.data.dataset import Dataset, WithSpares
-from ftcli.data.example import Example
+from ftcli.data.example import Example, TokenSequence, one_by_one
 from ftcli.errors import RunError
 from ftcli.generation.rollout import EVALUATION, Rollout, RolloutRequest, Rollouts, sample_metrics
+from ftcli.generation.routes import share_routes
 from ftcli.generation.types import TextGenerator
 from ftcli.recipe.rewards import Reward, reward_names
-from ftcli.recipe.trainers import Grpo, Scaling
+from ftcli.recipe.trainers import Grpo, Ratio, Scaling
 from ftcli.rewards.pool import RewardInput, RewardScores
 from ftcli.trainers.chord import Expert
 from ftcli.trainers.policy_gradient import PolicyGradient
@@ -49,6 +51,7 @@ class GrpoTrainer:
     per_token: dict[str, PerToken]  # columns that the loss needs computed before the updates, by name
     expert: Expert | None
     warn: Callable[[str], None]
+    device: torch.device
     _current: Term = field(init=False)
     _without_signal: int = 0
 
@@ -59,9 +62,10 @@ class GrpoTrainer:
         """
         update = (step - 1) % self.options.updates
         if not update:
+            for later in self.rollouts.steps_to_start(step):
+                self.rollouts.start_ahead(self.generator, self._request(later), step - 1)
             rewarded = self._rewarded(self._request(step), step - 1)
             self._current = self._term(self._resampled(rewarded, step), step)
-            self.rollouts.start_ahead(self.generator, self._request(step + 1))
         objective = self._current.objective
         assert isinstance(objective, PolicyGradient)
         term = Term(replace(objective, fresh=not update), self._current.examples)
@@ -88,7 +92,7 @@ class GrpoTrainer:
         """Generates the rollouts, and has them rewarded."""
         rollouts = self.rollouts.generate(self.generator, request, steps_taken)
         if self.rollouts.agent:
-            self.rollouts.agent.health.require_working_tools()
+            self.rollouts.agent.require_fit_to_train()
         entries = [RewardInput.of(r.example, r.text, r.sample.ids, r.reply, r.transcript) for r in rollouts]
         scores = self.score_rewards(entries, steps_taken, request.samples)
         # A missing reward counts as its group's mean. An evaluation has one rollout a prompt, so is a single group.
@@ -133,19 +137,22 @@ class GrpoTrainer:
         kept = [
             (rollout, advantage)
             for rollout, advantage in zip(rollouts, table.flat, strict=True)
-            if rollout.sample.stopped or not options.mask_cut_off
+            if rollout.sample.stopped or not (options.mask_cut_off or rollout.has_failed)
         ]
         self._watch_signal(any(advantage for _, advantage in kept), step)
-        column = "served" if options.server_options else "drawn"
         # Without an advantage or a KL term, a rollout adds nothing to the gradient, and is not computed.
-        examples = [
-            _for_training(rollout, advantage, column) for rollout, advantage in kept if advantage or options.beta
-        ]
+        examples = [_for_training(rollout, advantage) for rollout, advantage in kept if advantage or options.beta]
+        if options.replay_routing:
+            share_routes([rollout.example for rollout in rollouts])
+        if options.ratio == Ratio.TOKEN:  # a rollout with many branches then need not fit in one pass
+            examples = one_by_one(examples)
         for name, compute in self.per_token.items():
-            examples = _with_column(examples, name, compute(examples))
+            scored = examples if name == "before" else _without_columns(examples)  # a reference routes by itself
+            examples = _with_column(examples, name, compute(scored))
         tokens = sum(len(rollout.sample.ids) for rollout, _ in kept)
-        logged = logged | {"no_signal": float((table == 0).all(1).mean())}
-        return Term(PolicyGradient(options, len(rollouts), tokens, logged), examples)
+        logged = logged | {"no_signal": float((table == 0).all(1).mean())} | self.rollouts.staleness(rollouts, step - 1)
+        samples = sum(not rollout.has_failed for rollout in rollouts)
+        return Term(PolicyGradient(options, samples, tokens, logged, device=self.device), examples)
 
     def _watch_signal(self, has_signal: bool, step: int) -> None:
         """Warns when many batches in a row have had nothing to learn from."""
@@ -172,13 +179,18 @@ def _reward_metrics(rewards: Table, tables: dict[str, Table]) -> dict[str, float
     return metrics
 
 
-def _for_training(rollout: Rollout, advantage: float, column: str) -> Example:
-    """Returns the rollout with the columns that the loss reads. `column` gets the sampler's log-probabilities."""
+def _for_training(rollout: Rollout, advantage: float) -> Example:
+    """Returns the rollout with the columns that the loss reads, besides the sampler's."""
     length = len(rollout.sample.ids)
     sequences = tuple(sequence.having(advantage=advantage, length=length) for sequence in rollout.example.sequences)
-    ends = np.cumsum([sequence.targets for sequence in sequences])
-    log_probs = np.split(np.array(rollout.sample.log_probs), ends[:-1])
-    return _with_column([Example(rollout.example.source, sequences)], column, log_probs)[0]
+    return Example(rollout.example.source, sequences)
+
+
+def _without_columns(examples: list[Example]) -> list[Example]:
+    return [
+        Example(example.source, tuple(TokenSequence(sequence.ids, sequence.weights) for sequence in example.sequences))
+        for example in examples
+    ]
 
 
 def _with_column(examples: list[Example], name: str, values: Sequence[NDArray[Any]]) -> list[Example]:

@@ -5,11 +5,11 @@ the reference's log-probability less the policy's:
 
     -w min(r A, clip(r, 1 - clip_low, 1 + clip_high) A) + beta r (exp(d) - d - 1)
 
-w is 1, unless a server drew the token. Then it is the token's probability here over that in the server, held constant
-and truncated at max_importance.
+w corrects for the sampler; see off_policy.py. `cispo` has -w min(r, 1 + clip_high) A log p in place of the first term,
+with all but log p held constant. `score_centering` has a module to itself.
 
-`dapo` divides the sum by the step's sampled tokens, `dr_grpo` by its rollouts times max_new_tokens, and `grpo` averages
-each rollout first. A rollout that would add nothing counts in the divisor, and is not computed.
+`dr_grpo` divides the sum by the step's rollouts times max_new_tokens, `grpo` averages each rollout first, and the
+others divide by the step's sampled tokens. A rollout that would add nothing is counted, and is not computed.
 """
 
 from collections.abc import Sequence
@@ -23,67 +23,111 @@ from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.errors import RunError
 from ftcli.forward.head.readouts import AsSampled
+from ftcli.forward.head.top_k import TopK
 from ftcli.forward.scorer import Score, sequence_totals
 from ftcli.forward.transfer import on_device
-from ftcli.recipe.trainers import Grpo, GrpoLoss, Ratio
+from ftcli.generation.turns import LIKELIEST, SAMPLED
+from ftcli.recipe.trainers import Correction, Grpo, GrpoLoss, Ratio
+from ftcli.trainers.off_policy import Importance, kl_from_reference
+from ftcli.trainers.score_centering import CENTERED_TOKENS, CenteredLoss
 from ftcli.training.trainer import column
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class PolicyGradient:
     """This objective is the clipped policy-gradient loss, with any KL from the reference.
 
-    A sequence has its rollout's `advantage` and `length`. For each target it has log-probabilities: `drawn` from before
-    the updates, and where they apply `reference` and `served`.
+    A sequence has its rollout's `advantage` and `length`, and the sampler's columns; see generation/turns.py.
+    It may have two more log-probabilities for each target: `reference`, and the policy's from `before` the updates.
     """
 
     options: Grpo
     samples: int
     tokens: int  # sampled, without those that are masked
     logged: dict[str, float]
-    fresh: bool = True  # the policy is still the one that drew the samples
+    fresh: bool = True  # this is the first update on these samples
+    device: torch.device = _CPU
 
     def count(self, examples: Sequence[Example]) -> float:
         divisors = {
             GrpoLoss.GRPO: self.samples,
-            GrpoLoss.DAPO: self.tokens,
             GrpoLoss.DR_GRPO: self.samples * self.options.sampling.max_new_tokens,
         }
-        return divisors[self.options.loss] or 1
+        return divisors.get(self.options.loss, self.tokens) or 1
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
         """Returns the loss in this module's docstring, and the counts for its metrics, summed over the tokens."""
+        if self.options.loss == GrpoLoss.SCORE_CENTERING:
+            return self._centered_sums(score, batch)
         options = self.options
-        scores = score(batch, AsSampled(self.options.sampling))
+        scores = score(batch, AsSampled(options.sampling))
         log_probs = scores.log_probs
-        owner = on_device(batch.targets.sequence, scores.weights.device)  # each target's sequence
+        owner = on_device(batch.targets.sequence, log_probs.device)  # each target's sequence
         lengths = column(batch, "length", log_probs)
-        before = log_probs.detach() if self.fresh else _per_token(batch, "drawn", log_probs)
+        before = self._before(batch, log_probs)
         log_ratios = log_probs - before
-        ratios = log_ratios.exp()
         if options.ratio == Ratio.SEQUENCE:
             totals = _rollout_sums(sequence_totals(scores._replace(log_probs=log_ratios), batch), batch)
-            ratios = (totals / lengths).exp()[owner]
-        advantage = column(batch, "advantage", log_probs)[owner]
-        gain = ratios * advantage
-        clipped = ratios.clamp(1 - options.clip_low, 1 + options.clip_high) * advantage
-        losses = -torch.minimum(gain, clipped)
-        sums = {"clip_fraction": (clipped < gain).sum()}
-        if options.server_options:
-            server_gap = before - _per_token(batch, "served", log_probs)
-            importance = server_gap.exp()
-            losses = losses * importance.clamp(max=options.sampling.max_importance)
-            sums["sampler_gap"] = server_gap.abs().sum()
-            sums["truncated"] = (importance > options.sampling.max_importance).sum()
-            sums["weighted"] = torch.ones_like(server_gap).sum()
+            log_ratios = (totals / lengths)[owner]
+        losses, is_clipped = self._clipped(log_probs, log_ratios.exp(), column(batch, "advantage", log_probs)[owner])
+
+        sampler_gap = before - _per_token(batch, SAMPLED, log_probs)
+        losses = losses * Importance.of(options).weights(sampler_gap)
+        sums = {"clip_fraction": is_clipped.sum()}
+        if self.fresh or "before" in batch.sequences[0].columns:
+            sums |= self._gap_sums(sampler_gap)
         if options.beta:
-            gap = _per_token(batch, "reference", log_probs) - log_probs
-            kl = (torch.expm1(gap) - gap) * log_ratios.exp()
+            kl = kl_from_reference(log_probs, before, _per_token(batch, "reference", log_probs))
             losses = losses + options.beta * kl
             sums["kl"] = kl.sum()
         if options.loss == GrpoLoss.GRPO:
             losses = losses / lengths[owner]
         return sums | {"loss": losses.sum()}
+
+    def _clipped(self, log_probs: Tensor, ratios: Tensor, advantage: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each token's policy-gradient loss, and whether a clip has changed it."""
+        highest = 1 + self.options.clip_high
+        if self.options.loss == GrpoLoss.CISPO:
+            return -ratios.detach().clamp(max=highest) * advantage * log_probs, (ratios > highest) & (advantage != 0)
+        gain = ratios * advantage
+        clipped = ratios.clamp(1 - self.options.clip_low, highest) * advantage
+        return -torch.minimum(gain, clipped), clipped < gain
+
+    def _centered_sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
+        order = batch.targets.order
+        like = torch.empty(0, device=self.device)
+        top = TopK.of([place for sequence in batch.sequences for place in sequence.columns[LIKELIEST]], CENTERED_TOKENS)
+        sampled = _per_token(batch, SAMPLED, like)
+        columns = [
+            column(batch, "advantage", like)[on_device(batch.targets.sequence, self.device)],
+            sampled,
+            on_device(top.ids[order], self.device, torch.int64),
+            on_device(top.log_probs[order], self.device),
+        ]
+        if self.options.beta:
+            columns += [_per_token(batch, "reference", like), self._before(batch, sampled)]
+        # Equal tokens after equal prefixes may still differ in their advantages, and in their samplers' weights.
+        losses, log_probs, _ = score(batch.with_targets_apart(), CenteredLoss(self.options, self.fresh, columns))
+        sums = {"loss": losses.sum()} | self._gap_sums(log_probs - sampled)
+        if self.options.beta:
+            sums["kl"] = kl_from_reference(log_probs, self._before(batch, log_probs), columns[4]).sum()
+        return sums
+
+    def _before(self, batch: Batch, log_probs: Tensor) -> Tensor:
+        """Returns the targets' log-probabilities from before this set's updates. The sampler's stand in for them."""
+        if self.fresh:
+            return log_probs.detach()
+        return _per_token(batch, "before" if "before" in batch.sequences[0].columns else SAMPLED, log_probs)
+
+    def _gap_sums(self, gap: Tensor) -> dict[str, Tensor]:
+        """Returns the sums for the metrics of the gap, which is each target's log-probability less the sampler's."""
+        sums = {"sampler_gap": gap.abs().sum(), "compared": torch.ones_like(gap).sum()}
+        importance = Importance.of(self.options)
+        if importance.kind != Correction.NONE:
+            sums["masked" if importance.kind == Correction.MASK else "truncated"] = importance.is_limited(gap).sum()
+        return sums
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
         """Returns a step's metrics. An evaluation has no loss to compute, so minus the mean reward stands for it."""
@@ -94,8 +138,9 @@ class PolicyGradient:
             per_token.append("kl")
         # The means are over the loss's divisor, and these are to be over the tokens.
         shares = {name: means.get(name, 0.0) * self.count(()) / max(1, self.tokens) for name in per_token}
-        if means.get("weighted"):  # the tokens that were computed, which alone have a gap
-            shares |= {name: means[name] / means["weighted"] for name in ("sampler_gap", "truncated")}
+        for name in ("sampler_gap", "truncated", "masked"):
+            if name in means:  # these are over the tokens that were computed, which alone have a gap
+                shares[name] = means[name] / means["compared"]
         return {"loss": means.get("loss", 0.0), **self.logged, **shares}
 
 

@@ -9,14 +9,13 @@ step's answers beforehand, and its likeliest tokens travel with them as a column
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 import torch
 
 from ftcli.data.example import Example
-from ftcli.data.packing import Batch, Distinct, Targets
+from ftcli.data.packing import Batch
 from ftcli.forward.head.chunks import Readout
 from ftcli.forward.head.logits import Head
 from ftcli.forward.head.readouts import Distillation, FromTeacher
@@ -91,13 +90,5 @@ class TopKTeacher:
         top = TopK.joined([sequence.columns["teacher"] for sequence in batch.sequences])
         ids = on_device(top.ids[targets.order], self.device, torch.int64)
         buckets = on_device(top.buckets(self.vocabulary)[targets.order], self.device)
-        unmerged = _UnmergedTargets(targets.source, targets.ids, targets.sequence, targets.weights, targets.order)
-        return replace(batch, targets=unmerged), FromTopK(ids, buckets, self.vocabulary, loss)
-
-
-class _UnmergedTargets(Targets):
-    """Keeps repeated targets apart. Rows that are the same to the student may have had different contexts."""
-
-    @cached_property
-    def distinct(self) -> Distinct:
-        return Distinct(self.source, self.ids, np.arange(len(self.ids)))
+        # Rows that are the same to the student may have had different contexts.
+        return batch.with_targets_apart(), FromTopK(ids, buckets, self.vocabulary, loss)

@@ -9,7 +9,7 @@ import pytest
 
 from ftcli import worker
 from ftcli.errors import InputError, RunError
-from ftcli.recipe.trainers import AgentOptions
+from ftcli.recipe.agents import AgentOptions
 from ftcli.rewards.blame import Blame
 from ftcli.rewards.toolbox import Session, Toolbox
 
@@ -111,7 +111,7 @@ def results(session, *calls, seed=0):
 
 
 def test_schemas_come_from_signatures_and_docstrings(box):
-    schemas, reward, answers = box.describe()
+    schemas, reward, answers, _ = box.describe()
     assert [one["function"]["name"] for one in schemas] == KNOWN and reward == "Counter" and answers
     assert schemas[1]["function"]["parameters"]["properties"] == {"n": {"type": "integer", "description": "How much."}}
 

@@ -108,8 +108,7 @@ def test_no_token_is_computed_twice_and_equal_turns_share_what_follows_them():
 @pytest.mark.parametrize(("family", "budget"), [("llama", 2048), ("llama", 5), ("lfm2", 2048)])
 def test_a_slow_tool_holds_up_no_other_episode(family, budget, monkeypatch):
     """It answers only when all the others have ended. With little room, they even need its row."""
-    monkeypatch.setattr(decode_loop, "PATIENCE", 0.01)
-    monkeypatch.setattr("ftcli.generation.local.PATIENCE", 0.01)
+    monkeypatch.setattr("ftcli.generation.turn_scheduler.PATIENCE", 0.01)
     slow, ended = Future(), []
 
     def other(member):

@@ -117,7 +117,8 @@ def grpo(**options):
 @pytest.mark.parametrize(("loss", "expected"), [("grpo", 0), ("dapo", 0.6), ("dr_grpo", 0.375)])
 def test_length_weighting(loss, expected):
     rows = [
-        Example("", (example([5] * (n + 1)).sequences[0].having(advantage=a, length=n),)) for n, a in ((2, 1), (8, -1))
+        Example("", (example([5] * (n + 1)).sequences[0].having(advantage=a, length=n, sampled=-np.ones(n)),))
+        for n, a in ((2, 1), (8, -1))
     ]
     objective, batch = PolicyGradient(grpo(loss=loss), 2, 10, {}), Packer("rows", 0).batch(rows)
     total = objective.sums(lambda *_: Scores(-torch.ones(10), torch.ones(10), torch.ones(10)), batch)["loss"]
@@ -148,7 +149,7 @@ def earlier():
 def policy_term(options, fresh):
     columns = zip(SAMPLES, LEADS, *earlier(), strict=True)
     rows = [
-        Example("", (s.having(advantage=a, length=s.targets, drawn=old, reference=ref),))
+        Example("", (s.having(advantage=a, length=s.targets, sampled=old, reference=ref),))
         for s, a, old, ref in columns
         if a or options["beta"]
     ]

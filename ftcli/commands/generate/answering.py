@@ -12,9 +12,10 @@ from ftcli.data.encode.tokens import MARK
 from ftcli.data.example import Example
 from ftcli.data.formats.conversation import Message, Part, PromptRow, Row
 from ftcli.errors import InputError
-from ftcli.generation.agent import Agent, Dialogue
+from ftcli.generation.agent import Agent, Dialogue, ToolAgent
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import EVALUATION, Rollout, RolloutRequest, Rollouts
+from ftcli.generation.turns import TurnReader
 from ftcli.generation.types import ChatCache, Episode, Prompt, Sample, SamplingParams
 from ftcli.metrics.choices import Choices
 from ftcli.metrics.questions import Response
@@ -106,7 +107,7 @@ class Answerer:
             row = row._replace(prompt=row.prompt._replace(messages=tuple(messages)))
         encoded = self.encoder.checked(row)
         assert encoded.example is not None
-        if self.agent:
+        if isinstance(self.agent, ToolAgent):
             result = self._say_to_agent(self.agent, encoded.example, stream)
         else:
             self.samples_at_once([encoded])
@@ -170,14 +171,13 @@ class Answerer:
         config = self.model.base.text_config
         merger = self.model.merger
         params = SamplingParams(self.sampling, self.model.stop_ids, config.vocab_size, chat_cache=self._chat_cache)
-        replies = merger.renderer.replies
-        rollouts = Rollouts(params, context_length(config), self.seed, merger.tokens, replies, self.agent)
+        rollouts = Rollouts(params, context_length(config), self.seed, TurnReader.of(merger), self.agent)
         if not write:
             return rollouts, None
-        stream = _Stream(partial(rollouts.text, prompt.sequences[0].ids), write)
+        stream = _Stream(partial(rollouts.reader.text, prompt.sequences[0].ids), write)
         return replace(rollouts, params=params._replace(on_token=stream.show)), stream
 
-    def _say_to_agent(self, agent: Agent, example: Example, write: Callable[[str], None] | None) -> Answer:
+    def _say_to_agent(self, agent: ToolAgent, example: Example, write: Callable[[str], None] | None) -> Answer:
         """Runs the agent until it stops calling tools.
 
         The person is the user, so the environment is not. It is reset once for the whole conversation.
@@ -195,12 +195,12 @@ class Answerer:
             dialogue = Dialogue(agent, self._session, chat, answers_as_user=False)
             if stream:
                 dialogue.on_answers = lambda results: stream.end_turn(dialogue.turns[-1].text, results)
-            yield from dialogue.play(first, rollouts.read)
+            yield from dialogue.play(first)
             return dialogue
 
         wait = self.load().submit([[episode()]], rollouts.params._replace(multi_turn=True))
         (dialogue,) = wait()
-        agent.health.record(dialogue.transcript.attempts)
+        agent.record([dialogue.transcript])
         self.history = list(dialogue.chat.messages)
         return _generated(Response.of(Rollout.of(example, dialogue.turns, dialogue.transcript)))
 

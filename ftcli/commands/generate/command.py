@@ -139,6 +139,8 @@ def _keeper(source: ModelSource, making: Making, specs: list[WrittenReward], out
     if keep in (Keep.BEST, Keep.PAIRS) and making.samples < 2:
         raise InputError(f"--keep {keep} chooses among a row's samples.\n  Give several, as in --samples 4.")
     agent = source.recipe.trainer.agent_options
+    if agent and agent.program:
+        raise InputError("--keep: a rollout of trainer.agent is not one conversation.\n  Leave the flag out.")
     return Keeper(keep, passing_reward(keep, making.min_reward, specs, bool(agent and agent.environment)))
 
 

@@ -52,9 +52,18 @@ def open_asked(asking: Asking, observer: Observer) -> ModelSource:
 
 
 def open_answerer(
-    source: ModelSource, asking: Asking, journal: Journal, observer: Observer, samples: int = 1, rewarded: bool = False
+    source: ModelSource,
+    asking: Asking,
+    journal: Journal,
+    observer: Observer,
+    samples: int = 1,
+    rewarded: bool = False,
+    runs_program: bool = True,
 ) -> Answerer:
-    """Returns what answers with the source's model. `samples` of each prompt will be drawn, and may be `rewarded`."""
+    """Returns what answers with the source's model. `samples` of each prompt will be drawn, and may be `rewarded`.
+
+    Without `runs_program`, the model of a run with trainer.agent answers by itself.
+    """
     if source.has_head:
         raise InputError(
             f"{source.name} is {source.kind}, which writes no text.\n  Give it texts with `ftcli generate`."
@@ -63,9 +72,11 @@ def open_answerer(
     model = open_model(source, tuned=not asking.base)
     if source.scores and asking.base and model.base.lacks_head:
         raise InputError("--base: this run's base model gives no scores.\n  Leave the flag out.")
-    if source.recipe.trainer.agent_options:
+    agent = source.recipe.trainer.agent_options
+    tools = None
+    if agent and (runs_program or not agent.program):
         source.check_code(observer.warn, rewards=False)
-    tools = describe_tools(source.recipe)
+        tools = describe_tools(source.recipe)
     encoder = PromptEncoder(model, asking.system, observer, tools, rewarded)
     answerer = Answerer(model, encoder, sampling, asking.seed, observer)
     if source.is_served:

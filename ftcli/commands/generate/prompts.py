@@ -101,7 +101,7 @@ class PromptEncoder:
             "prompt": self.source.prompt or "{prompt}",
         }
         agent = self.stored.recipe.trainer.agent_options
-        fields = typed_fields(self.source, templates, prompt, values, takes_any=bool(agent and agent.environment))
+        fields = typed_fields(self.source, templates, prompt, values, takes_any=bool(agent and agent.takes_rows))
         if self.source.fallback_prompt:
             templates["fallback_prompt"] = self.source.fallback_prompt
         if holds_tools(self.source.tools or ""):
@@ -196,12 +196,12 @@ class PromptEncoder:
         elif isinstance(merger, RewardMerger):
             if not isinstance(row, Preference | Conversation):
                 raise DataError(row.source, "is raw text, which cannot be scored", "Give a prompt and an answer.")
-            sides = map(self._with_system, row.sides if isinstance(row, Preference) else [row])
+            sides = map(self.with_system, row.sides if isinstance(row, Preference) else [row])
             sequences = [replace(merger, cap=None).sequence(side) for side in sides if has_prompt(side.messages[:-1])]
         else:
             asked = PromptRow(row.source, row.prompt, True, None, record.fields) if isinstance(row, Preference) else row
             assert isinstance(asked, PromptRow)
-            chat = self._shortened(self._with_system(asked.prompt))
+            chat = self._shortened(self.with_system(asked.prompt))
             merged = replace(merger, cap=None).merge(asked._replace(prompt=chat))
             sequences = [example.sequences[0] for example in merged.examples]
             if sequences:
@@ -229,7 +229,7 @@ class PromptEncoder:
             self.observer.warn(f"Long prompts are shortened as in training, starting with {chat.source}")
         return chat._replace(messages=tuple(kept or chat.messages))
 
-    def _with_system(self, chat: Conversation) -> Conversation:
+    def with_system(self, chat: Conversation) -> Conversation:
         """Returns the conversation with the system message of --system, or its own, or that of every training row."""
         messages = chat.messages
         has_system = bool(messages) and messages[0].role == "system"

@@ -38,11 +38,16 @@ class AsSampled(Readout):
     settings: Sampling
 
     def read(self, logits: Tensor, ids: Tensor, *beside: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = -F.cross_entropy(self.logits(logits, ids), ids, reduction="none")
+        return log_probs, torch.zeros_like(ids, dtype=torch.bool)
+
+    def logits(self, logits: Tensor, ids: Tensor) -> Tensor:
+        """Returns the logits of the distribution that the sampling settings make of the model's."""
         logits = logits / self.settings.temperature
         kept = allowed(logits.detach(), self.settings)
-        if kept is not None:
-            logits = logits.masked_fill(~kept.scatter_(1, ids[:, None], True), -torch.inf)
-        return -F.cross_entropy(logits, ids, reduction="none"), torch.zeros_like(ids, dtype=torch.bool)
+        if kept is None:
+            return logits
+        return logits.masked_fill(~kept.scatter_(1, ids[:, None], True), -torch.inf)
 
 
 def divergence(teacher: Tensor, student: Tensor, beta: float) -> Tensor:
