@@ -1,9 +1,12 @@
 """A small agent's recipe, and rollouts of three turns that are fixed in advance."""
 
+from itertools import product
+
 import torch
 from toys import END, save_model, tiny_model, toy_tokenizer
 
 from ftcli.data.encode.chat_template import CHATML_TOOLS
+from ftcli.generation.vllm_client import server_seed
 
 TOKENIZER = toy_tokenizer()
 KEEPS = CHATML_TOOLS.read_text()
@@ -66,9 +69,12 @@ def spelt(text):
     return [token for letter in text for token in TOKENIZER.encode(letter, add_special_tokens=False)] + [END]
 
 
-def script(seed, prompt):
-    _, _, _, member, turn = (*seed, 0)[:5]
-    return spelt("<think>{}</think>{}".format(*turns_of(member)[turn]))
+def script(request):
+    """The fixed turn that a request to the server is for."""
+    for row, member, turn in product(range(2), range(3), range(3)):
+        if request["seed"] == server_seed((0, 1, row, member, turn)[: 5 if turn else 4]):
+            return spelt("<think>{}</think>{}".format(*turns_of(member)[turn]))
+    return None
 
 
 def talkative(folder):

@@ -1,39 +1,29 @@
 """A stand-in for `vllm serve`. It samples with stock transformers, and loads the weights that it is sent.
 
-Run as a program, it takes vLLM's command line. It knows the seeds that tests use, and draws for each as ftcli would.
+Run as a program, it takes vLLM's command line. Like vLLM, it draws by a generator of its own.
 """
 
 import argparse
 import json
 import os
 import threading
-from functools import cache
-from itertools import product
+from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
 import torch
 from peft import PeftModel
 from stand_in import stand_in
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ftcli.generation.vllm_client import server_seed
-
-
-@cache
-def known_seeds():
-    numbers = [attempt << 20 | number for attempt in range(3) for number in range(4)]
-    seeds = [(0, *three, *turn) for three in product(range(7), range(11), numbers) for turn in ((), (1,), (2,))]
-    return {server_seed(seed): seed for seed in seeds}
-
 
 class Vllm:
-    """`script(seed, prompt)` may give a sample's ids. `fault(path, request)` may give an answer in place of its own."""
+    """`script(request)` may give a sample's ids. `fault(path, request)` may give an answer in place of its own."""
 
     def __init__(self, folder, script=None):
         self.folder, self.script, self.fault = folder, script, lambda path, request: None
         self.models = {"base": AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)}
         self.requests, self.lock = [], threading.Lock()
+        self.drawn = defaultdict(list)  # the samples' ids, by seed
         self.is_paused = self.is_raw = False
         self.shift = 0.0  # of each sampled token's log-probability, up and down in turn
 
@@ -80,21 +70,21 @@ class Vllm:
             places = zip(scores.tolist(), prompt[1:], best, strict=False)
             listed = [{token: {"logprob": row[token]} for token in (own, *top)} for row, own, top in places]
             return {"prompt_logprobs": [None, *listed]}
-        seed = known_seeds().get(request["seed"], request["seed"] % 2**32)
-        scripted = self.script and isinstance(seed, tuple) and self.script(seed, prompt)
+        scripted = self.script and self.script(request)
         whole = model(input_ids=torch.tensor([prompt + scripted])).logits[0, len(prompt) - 1 :] if scripted else None
-        ids, log_probs = [], []
-        for uniform in np.random.RandomState(seed).random_sample(request["max_tokens"]):
+        ids, log_probs, likeliest = [], [], []
+        generator = torch.Generator().manual_seed(request["seed"])
+        while len(ids) < request["max_tokens"] and not set(ids[-1:]) & set(request["stop_token_ids"]):
             raw = whole[len(ids)] if scripted else model(input_ids=torch.tensor([prompt + ids])).logits[0, -1]
             logits = raw / request["temperature"]
             logits[logits < logits.topk(request["top_k"] or len(logits)).values[-1]] = -torch.inf
-            ids.append(scripted[len(ids)] if scripted else int((logits.softmax(-1).cumsum(0) <= uniform).sum()))
-            log_probs.append(
-                (raw if self.is_raw else logits).log_softmax(-1)[ids[-1]].item() + self.shift * (-1) ** len(ids)
-            )
-            if ids[-1] in request["stop_token_ids"]:
-                break
-        return {"token_ids": ids, "logprobs": {"token_logprobs": log_probs}}
+            ids.append(scripted[len(ids)] if scripted else int(logits.softmax(-1).multinomial(1, generator=generator)))
+            scores = (raw if self.is_raw else logits).log_softmax(-1).clamp(min=-9999)
+            log_probs.append(scores[ids[-1]].item() + self.shift * (-1) ** len(ids))
+            listed = [ids[-1], *scores.topk(request["logprobs"]).indices.tolist()]
+            likeliest.append({f"token_id:{token}": scores[token].item() for token in listed})
+        self.drawn[request["seed"]].append(ids)
+        return {"token_ids": ids, "logprobs": {"token_logprobs": log_probs, "top_logprobs": likeliest}}
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from ftcli.generation.types import TextGenerator
 from ftcli.recipe.rewards import Reward, reward_names
 from ftcli.recipe.trainers import Grpo, Ratio, Scaling
 from ftcli.rewards.pool import RewardInput, RewardScores
-from ftcli.trainers.chord import Expert
+from ftcli.trainers.chord import Expert, mu_at
 from ftcli.trainers.policy_gradient import PolicyGradient
 from ftcli.training.trainer import Term
 
@@ -139,7 +139,8 @@ class GrpoTrainer:
             for rollout, advantage in zip(rollouts, table.flat, strict=True)
             if rollout.sample.stopped or not (options.mask_cut_off or rollout.has_failed)
         ]
-        self._watch_signal(any(advantage for _, advantage in kept), step)
+        is_imitating = self.expert is not None and mu_at(self.expert.options, step) > 0.5
+        self._watch_signal(is_imitating or any(advantage for _, advantage in kept), step)
         # Without an advantage or a KL term, a rollout adds nothing to the gradient, and is not computed.
         examples = [_for_training(rollout, advantage) for rollout, advantage in kept if advantage or options.beta]
         if options.replay_routing:

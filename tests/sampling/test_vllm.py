@@ -13,6 +13,7 @@ import agents
 import numpy as np
 import psutil
 import pytest
+import torch
 import vllm_stand_in
 from conftest import REWARDS, ftcli
 from peft import LoraConfig
@@ -23,6 +24,7 @@ from vllm_stand_in import Vllm
 
 from ftcli.errors import RunError
 from ftcli.generation import vllm_client
+from ftcli.generation.sampler import TokenSampler
 from ftcli.generation.vllm import Reading, WeightCheck
 from ftcli.generation.vllm_process import server_command
 from ftcli.recipe.models import BaseModel
@@ -56,8 +58,31 @@ def checkpoints(project):
     return [path.name for path in project.output.glob("checkpoints/*")]
 
 
-def assert_as_our_own_sampler(project, *overrides):
-    project.run("train", *overrides, *OWN)
+def step_of(request):
+    """The step that a request for a sample belongs to. 0 stands for an evaluation."""
+    seeds = ((0, step, row, number) for step in range(7) for row in range(11) for number in range(3))
+    return next((seed[1] for seed in seeds if vllm_client.server_seed(seed) == (request or {}).get("seed")), None)
+
+
+def assert_as_our_own_sampler(project, server, *overrides):
+    """Our sampler is made to choose the server's tokens. It still computes their probabilities."""
+    add = TokenSampler.add
+
+    def following(self, prompt):
+        add(self, prompt)
+        drawn = (server.drawn[vllm_client.server_seed(seed)] for seed in prompt.seeds)
+        self.told = [
+            *vars(self).get("told", ()),
+            *(ids.pop(0) if ids and not self._params.forced else [] for ids in drawn),
+        ]
+
+    def choose(self, cumulative, rows):
+        return torch.tensor([(self.told[row] or [0] * 9)[self._drawn[row]] for row in rows])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TokenSampler, "add", following)
+        patch.setattr(TokenSampler, "_invert", choose)
+        project.run("train", *overrides, *OWN)
     assert samples(project) == samples(project, "own")
     for ours, theirs in zip(project.metrics(), project.metrics(output=project.folder / "own"), strict=True):
         assert [ours[key] for key in ("loss", "grad_norm")] == pytest.approx(
@@ -71,29 +96,29 @@ def assert_as_our_own_sampler(project, *overrides):
     "overrides",
     [
         [*LORA, "trainer.sampling.temperature=0.7", "trainer.sampling.top_k=50", "data.eval=2", "trainer.eval_every=2"],
-        [],
+        ["trainer.loss=score_centering", "trainer.correction=none", "trainer.sampling.top_k=5"],
         [*LORA, "trainer.updates=2", "trainer.max_steps=4", "trainer.beta=0.1"],
         ["trainer.resample=2", "trainer.sampling.max_new_tokens=1"],
         ["trainer={type: gkd, teacher: teacher, max_steps: 5, batch_size: 2, precision: fp32}", "SAMPLING"],
     ],
 )
 @pytest.mark.slow_after(1)
-def test_the_same_seeds_give_the_same_update_as_our_own_sampler(project, server, overrides):
+def test_the_same_samples_give_the_same_update_as_our_own_sampler(project, server, overrides):
     save_model(tiny_model("qwen3"), project.folder / "teacher")
     sampling = f"trainer.sampling={json.dumps(project.recipe['trainer']['sampling'])}"
     overrides = [sampling if one == "SAMPLING" else one for one in overrides]
     project.run("train", *overrides)
     assert list(server.models) == ["base"] and not server.is_paused
-    assert_as_our_own_sampler(project, *overrides)
+    assert_as_our_own_sampler(project, server, *overrides)
 
 
 @pytest.mark.slow
 def test_and_so_do_an_agents(project):
     agents.set_up(project, "Talker")
-    with stand_in(Vllm(project.recipe["base_model"])) as url:
+    with stand_in(server := Vllm(project.recipe["base_model"])) as url:
         project.recipe["trainer"]["sampling"] |= {"engine": "vllm", "url": url}
         project.run("train", "trainer.max_steps=3")
-    assert_as_our_own_sampler(project, "trainer.max_steps=3")
+    assert_as_our_own_sampler(project, server, "trainer.max_steps=3")
     assert project.metrics()[0]["turns"] > 2
     ftcli("evaluate", "run", "--data", "rows.jsonl", "--limit", "2")  # with no server
 
@@ -124,10 +149,7 @@ def test_another_model_and_raw_log_probabilities_are_refused(project, server):
 @pytest.mark.slow
 def test_a_server_that_is_restarted_with_the_base_weights_while_it_samples_is_caught(project, server):
     first = server.models["base"]
-    server.fault = lambda path, request: (
-        vllm_stand_in.known_seeds().get((request or {}).get("seed"), [0, 0])[1] == 3
-        and server.models.update(base=first)
-    )
+    server.fault = lambda path, request: step_of(request) == 3 and server.models.update(base=first)
     assert "answers with the weights of step 0" in failure(project) and len(project.metrics()) == 2
 
 
@@ -179,7 +201,7 @@ def test_a_faulty_server_is_tried_again_and_then_ends_the_run_with_a_checkpoint(
     assert checkpoints(project) == ["step-1"]
     left.clear()
     project.run("train")
-    assert_as_our_own_sampler(project)
+    assert_as_our_own_sampler(project, server)
 
 
 def test_a_lost_answer_repeats_an_unloading_and_never_a_loading_of_weights():
@@ -199,19 +221,16 @@ def test_a_lost_answer_repeats_an_unloading_and_never_a_loading_of_weights():
     assert paths == [*["/v1/unload_lora_adapter"] * 2, "/pause", "/collective_rpc", "/resume"]
 
 
-def test_ahead_each_steps_samples_are_exactly_one_update_stale(project, server, monkeypatch):
+def test_ahead_samples_are_at_most_that_many_updates_stale_and_keep_their_adapter(project, server, monkeypatch):
     monkeypatch.setenv("KEY", "secret")
-    keys = [
-        "trainer.sampling.ahead=true",
-        "trainer.sampling.api_key_variable=KEY",
-        "data.eval=2",
-        "trainer.eval_every=2",
-    ]
-    project.run("train", *LORA, "trainer.max_steps=4", *keys)
+    keys = ["trainer.sampling.ahead=2", "trainer.sampling.api_key_variable=KEY", "data.eval=2"]
+    project.run("train", *LORA, "trainer.max_steps=6", *keys)
     asked = [one for _, _, one in server.requests if "seed" in (one or ())]
-    versions = {(vllm_stand_in.known_seeds()[one["seed"]][1], int(one["model"].rpartition("-")[2])) for one in asked}
-    assert versions == {(1, 0), (2, 0), (3, 1), (4, 2)} | {(0, 0), (0, 2), (0, 4)}  # step 0 stands for an evaluation
-    assert [line["sampler_gap"] > 1e-4 for line in project.metrics()] == [False, True, True, True]
+    versions = {(step_of(one), int(one["model"].rpartition("-")[2])) for one in asked}
+    assert {version for step, version in versions if not step} == {0, 6}
+    assert max(step - 1 - version for step, version in versions) == 2 and list(server.models) == ["base"]
+    assert [line["staleness"] for line in project.metrics()] == [0, 1, 2, 2, 2, 2]
+    assert [line["sampler_gap"] > 1e-4 for line in project.metrics()] == [False] + [True] * 5
     assert server.key == "Bearer secret"
 
 
@@ -221,7 +240,10 @@ def test_ahead_each_steps_samples_are_exactly_one_update_stale(project, server, 
         ([], "vllm needs url or gpus"),
         (["trainer.sampling={url: 'http://127.0.0.1:1'}"], "url: has no effect unless engine is vllm"),
         (["trainer.sampling.gpus=[1]", "adapter.dora=true"], "an adapter that vLLM does not take"),
-        (["trainer.sampling.gpus=[1]", "trainer.sampling.ahead=true", "trainer.updates=3"], "several steps stale"),
+        (
+            ["trainer.sampling.gpus=[1]", "trainer.sampling.ahead=true", "trainer.updates=3"],
+            "a set of samples has several",
+        ),
         (["trainer.sampling.gpus=[1]"], "needs the vllm command"),
         (["trainer.sampling.url=http://127.0.0.1:1", "adapter.target_modules=[lm_head]"], "on the embedding or head"),
         (["trainer.sampling.gpus=[1]", "trainer.sampling.temperature=3"], "outside what vLLM takes"),

@@ -2,7 +2,9 @@
 
 import copy
 import math
+from collections import defaultdict
 from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
 
 import numpy as np
 import pytest
@@ -137,6 +139,7 @@ CASES = [
         ("dapo", 0.3, "token"),
         ("dapo", 0, "sequence"),
         ("dr_grpo", 0.3, "token"),
+        ("cispo", 0.3, "token"),
     ]
 ]
 
@@ -163,13 +166,14 @@ def written_out(model, options, fresh):
         moved = now - (now.detach() if fresh else old)
         ratio = (moved.mean().expand_as(moved) if options["ratio"] == "sequence" else moved).exp()
         kl = ((reference - now).exp() - (reference - now) - 1) * moved.exp()
-        losses.append(-torch.min(ratio * lead, ratio.clamp(0.9, 1.25) * lead) + options["beta"] * kl)
-        clipped, kls = (
-            clipped + ((ratio > 1.25) * (lead > 0) + (ratio < 0.9) * (lead < 0)).sum().item(),
-            kls + kl.sum().item(),
-        )
+        gain = torch.min(ratio * lead, ratio.clamp(0.9, 1.25) * lead)
+        is_clipped = (ratio > 1.25) * (lead > 0) + (ratio < 0.9) * (lead < 0)
+        if options["loss"] == "cispo":
+            gain, is_clipped = ratio.detach().clamp(max=1.25) * lead * now, (ratio > 1.25) * (lead != 0)
+        losses.append(-gain + options["beta"] * kl)
+        clipped, kls = clipped + is_clipped.sum().item(), kls + kl.sum().item()
     total = torch.cat(losses).sum()
-    loss = {"grpo": sum(map(torch.mean, losses)) / 5, "dapo": total / 19, "dr_grpo": total / 40}[options["loss"]]
+    loss = {"grpo": sum(map(torch.mean, losses)) / 5, "dr_grpo": total / 40}.get(options["loss"], total / 19)
     return loss, clipped / 19, kls / 19
 
 
@@ -184,7 +188,7 @@ def test_grpo_is_its_formula(options, fresh, way):
     assert (0 < clipped < 1) != fresh
 
 
-@pytest.mark.parametrize("options", CASES)
+@pytest.mark.parametrize("options", [*CASES, CASES[2] | {"correction": "mask"}, CASES[2] | {"correction": "truncate"}])
 def test_grpo_equals_trl_on_the_same_samples(options, tmp_path):
     from datasets import Dataset
     from reading import BYTES
@@ -195,7 +199,7 @@ def test_grpo_equals_trl_on_the_same_samples(options, tmp_path):
         "loss_type": options["loss"],
         "importance_sampling_level": options["ratio"],
         "epsilon": 0.1,
-        "epsilon_high": 0.25,
+        "epsilon_high": 1.25 if options["loss"] == "cispo" else 0.25,  # for cispo, TRL's is the limit itself
     }
     settings |= {"per_device_train_batch_size": 5, "num_generations": 5, "max_completion_length": 8, "temperature": 0.7}
     config = GRPOConfig(
@@ -216,8 +220,89 @@ def test_grpo_equals_trl_on_the_same_samples(options, tmp_path):
         "completion_mask": (answers > 0).long(),
         "num_items_in_batch": torch.tensor(19.0),
     }
-    loss = trainer.compute_loss(stock.train(), batch | {"old_per_token_logps": old, "ref_per_token_logps": reference})
-    assert_equal(ours(nudged(tiny_model()), planned(policy_term(options, False))), loss, stock)
+    batch |= {"old_per_token_logps": old, "ref_per_token_logps": reference}
+    term = policy_term(options, False)
+    if "correction" in options:  # the sampler is a third model
+        sampled = [log_probs(nudged(nudged(tiny_model())), s, 0.7).detach() for s in SAMPLES]
+        batch["sampling_per_token_logps"] = pad_sequence(sampled, True)
+        trainer.use_vllm, trainer.vllm_importance_sampling_mode = True, f"token_{options['correction']}"
+        trainer.vllm_importance_sampling_clip_max = 2
+        trainer.vllm_importance_sampling_clip_min = 0.5 if options["correction"] == "mask" else None
+        pairs = zip((row.sequences[0] for row in term.examples), sampled, strict=True)
+        rows = [Example("", (s.having(before=s.columns["sampled"], sampled=q),)) for s, q in pairs]
+        term = Term(term.objective, rows)
+    found = ours(nudged(tiny_model()), planned(term))
+    assert_equal(found, trainer.compute_loss(stock.train(), batch), stock)
+    assert 0 < found[0].get("masked", found[0].get("truncated", 0.5)) < 1
+
+
+def centered_term(sampler, samples=SAMPLES, leads=LEADS, **options):
+    """The samples as if `sampler` had drawn them. Two of them share their first tokens."""
+    rows = []
+    for sequence, lead in zip(samples, leads, strict=True):
+        top = (logits_at_targets(sampler, sequence) / 0.7).log_softmax(-1).topk(20)
+        likeliest = [
+            dict(zip(*pair, strict=True)) for pair in zip(top.indices.tolist(), top.values.tolist(), strict=True)
+        ]
+        columns = {"sampled": log_probs(sampler, sequence, 0.7).detach(), "likeliest": likeliest}
+        columns["reference"] = log_probs(tiny_model("qwen3"), sequence, 0.7).detach()
+        rows.append(Example("", (sequence.having(advantage=lead, length=sequence.targets, **columns),)))
+    return Term(PolicyGradient(grpo(loss="score_centering", **options), 5, 19, {}), rows)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("beta", [0, 0.3])
+def test_score_centering_equals_trls_asynchronous_trainer(beta, way):
+    from trl.trainer.async_grpo_trainer import AsyncGRPOTrainer
+
+    term, stock = centered_term(tiny_model(), correction="mask", beta=beta), nudged(tiny_model())
+    columns = [row.sequences[0].columns for row in term.examples]
+    places = [place for column in columns for place in column["likeliest"]]
+    listed = torch.tensor([list(place) for place in places])
+    everywhere = (torch.cat([logits_at_targets(stock, s) for s in SAMPLES]) / 0.7).log_softmax(-1)
+    now = torch.cat([log_probs(stock, s, 0.7) for s in SAMPLES])
+    outputs = SimpleNamespace(log_probs=now, entropy=now, score_log_probs=everywhere.gather(1, listed)[None])
+    inputs = defaultdict(lambda: torch.ones(1)) | {
+        **dict.fromkeys(
+            ("input_ids", "position_ids", "shift_labels", "segment_id", "sampling_mask_counts", "sampler_ids"),
+            torch.zeros(1, 19).long(),
+        ),
+        "attention_mask": torch.ones(1, 19),
+        "token_index": torch.arange(19)[None],
+        "old_log_probs": torch.cat([column["sampled"] for column in columns])[None],
+        "advantages": torch.tensor([lead for lead, s in zip(LEADS, SAMPLES, strict=True) for _ in range(s.targets)])[
+            None
+        ],
+        "sampler_log_probs": torch.tensor([list(place.values()) for place in places])[None],
+    }
+    trainer = MagicMock(aux_loss_enabled=False, epsilon_low=0.2, epsilon_high=0.2)
+    trainer.accelerator = SimpleNamespace(num_processes=1, reduce=lambda x, **_: x, gather=lambda x: x)
+    trainer.args.vllm_importance_sampling_clip_min, trainer.args.vllm_importance_sampling_clip_max = 0.5, 2
+    with patch("trl.trainer.async_grpo_trainer.unpad_tree", return_value={}):
+        loss = AsyncGRPOTrainer.compute_loss(
+            trainer, lambda **_: outputs, inputs, num_items_in_batch=torch.tensor(19.0)
+        )
+    gap = torch.cat([column["reference"] for column in columns]) - now
+    kl = ((gap.exp() - gap - 1) * (now - now.detach()).exp()).sum() / 19
+    found = ours(nudged(tiny_model()), planned(term), *way)
+    assert_equal(found, loss + beta * kl, stock)
+    assert 0 < found[0]["masked"] < 1 and found[0].get("kl", 0) == pytest.approx(kl.item() * bool(beta), rel=1e-5)
+
+
+@pytest.mark.parametrize("correction", ["none", "truncate", "mask"])
+def test_centered_a_constant_reward_does_not_move_the_policy_whatever_the_sampler(correction):
+    """Each token of a small vocabulary is a sample, with its probability under the sampler as its advantage."""
+    samples = [example([9, 8, token], skip=2).sequences[0] for token in range(20)]
+    leads = np.random.RandomState(0).dirichlet(np.ones(20))
+    rows = []
+    for sequence, lead in zip(samples, leads, strict=True):
+        columns = {"sampled": np.log([lead]), "likeliest": [dict(enumerate(np.log(leads)))]}
+        rows.append(Example("", (sequence.having(advantage=lead, length=1, **columns),)))
+    norms = {}
+    for loss in ("dapo", "score_centering"):
+        term = Term(PolicyGradient(grpo(loss=loss, correction=correction), 20, 20, {}), rows)
+        norms[loss] = torch.nn.utils.get_total_norm(ours(tiny_model(vocab_size=20), planned(term))[1].values())
+    assert norms["score_centering"] < 1e-5 * norms["dapo"]
 
 
 @pytest.mark.parametrize("way", WAYS)

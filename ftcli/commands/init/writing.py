@@ -57,7 +57,7 @@ def copy_example(name: str, path: Path | None, overwrite: bool) -> Path:
     check_free(path, overwrite)
     text = original.read_text(encoding="utf-8").partition("\n")[2]  # without its line that names the schema
     contents = {}
-    for mentioned in dict.fromkeys(re.findall(r"[\w./-]+\.(?:csv|jsonl|py)\b", text)):
+    for mentioned in dict.fromkeys(re.findall(r"[\w./-]+\.(?:csv|jsonl?|py)\b", text)):
         file = original.parent / mentioned
         if not file.is_file():
             continue

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ftcli.data.formats.conversation import Call, Conversation
-from ftcli.data.formats.images import UNFILLED
 from ftcli.data.formats.messages import read_messages
 from ftcli.data.formats.tool_use import read_tools, with_results_in_order
 from ftcli.data.records import DataError, Record
@@ -109,14 +108,12 @@ class ChatRequest(BaseModel):
 
     def conversation(self) -> Conversation:
         """Reads the messages and the tools as those of a row of data are read. A named tool is offered alone."""
-        record = Record(_SOURCE, 1, {"messages": self.messages, "tools": self.tools})
+        record = Record(_SOURCE, 1, {"messages": list(map(_with_text_parts, self.messages)), "tools": self.tools})
         try:
             messages = with_results_in_order(read_messages(record, "messages", trained=False, before=[]), _SOURCE)
             tools = read_tools(record, "tools")
         except DataError as error:
             raise refusal(error, "messages") from None
-        if any(part == UNFILLED or part.image for message in messages for part in message.parts):
-            raise ApiError("Images are not supported. Send text.", "unsupported_value", "messages")
         if not messages or messages[-1].role == "assistant":
             raise ApiError("The last message must be the user's or a tool's.", "invalid_value", "messages")
         if isinstance(self.tool_choice, _NamedTool):
@@ -127,6 +124,23 @@ class ChatRequest(BaseModel):
         if self.reasoning_effort:
             arguments["reasoning_effort"] = self.reasoning_effort
         return Conversation(_SOURCE, tuple(messages), None if self.tool_choice == "none" else tools, arguments or None)
+
+
+def _with_text_parts(message: dict[str, Any]) -> dict[str, Any]:
+    """Returns the message with its content as parts of text, and refuses any other content.
+
+    In a row of data, content may name an image's file or URL, which a request must not make us open.
+    """
+    content = message.get("content")
+    if content is None and "value" not in message and message.get("role") == "assistant":
+        return message
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not isinstance(parts, list) or not all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
+        raise ApiError("A message's content must be text. Images are not supported.", "unsupported_value", "messages")
+    texts = [part.get("text") for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise ApiError("A part of a message lacks its text.", "invalid_value", "messages")
+    return message | {"content": [{"type": "text", "text": "".join(map(str, texts))}]}
 
 
 def refusal(error: DataError, param: str) -> ApiError:
