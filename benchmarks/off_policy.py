@@ -41,6 +41,7 @@ METHODS = {
     "mask": ["trainer.correction=mask"],
     "centering": ["trainer.loss=score_centering"],
 }
+TEMPLATE = "{% for m in messages %}{{ m.content }} {{ '= ' if m.role == 'user' else '<end>' }}{% endfor %}"
 REWARD = """
 def right(prompts, completions, **_):
     wanted = (prompt.split()[::-1] + prompt.split() for prompt in prompts)
@@ -53,7 +54,8 @@ def write_task(folder: Path) -> Path:
     words = ["<end>", "<unknown>", "=", *LETTERS]
     backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unknown>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder / "model")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=TEMPLATE)
+    tokenizer.save_pretrained(folder / "model")
     torch.manual_seed(0)
     sizes: dict[str, Any] = {
         "hidden_size": 64,
@@ -70,7 +72,6 @@ def write_task(folder: Path) -> Path:
     recipe = {
         "base_model": "model",
         "data": {"train": "rows.jsonl", "eval": 100},
-        "preprocessing": {"chat_template": "none"},
         "trainer": trainer | {"max_steps": STEPS, "eval_every": STEPS // 3, "sampling": {"max_new_tokens": 6}},
         "optimizer": {"learning_rate": 1e-3},
         "output_dir": "run",
