@@ -4,12 +4,15 @@ Run as a program, it takes vLLM's command line. Like vLLM, it draws by a generat
 """
 
 import argparse
+import base64
+import io
 import json
 import os
 import threading
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import torch
 from peft import PeftModel
 from stand_in import stand_in
@@ -24,7 +27,7 @@ class Vllm:
         self.models = {"base": AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)}
         self.requests, self.lock = [], threading.Lock()
         self.drawn = defaultdict(list)  # the samples' ids, by seed
-        self.is_paused = self.is_raw = False
+        self.is_paused = self.is_raw = self.gives_routes = False
         self.shift = 0.0  # of each sampled token's log-probability, up and down in turn
 
     def __call__(self, method, path, headers, body):
@@ -84,7 +87,15 @@ class Vllm:
             listed = [ids[-1], *scores.topk(request["logprobs"]).indices.tolist()]
             likeliest.append({f"token_id:{token}": scores[token].item() for token in listed})
         self.drawn[request["seed"]].append(ids)
-        return {"token_ids": ids, "logprobs": {"token_logprobs": log_probs, "top_logprobs": likeliest}}
+        choice = {"token_ids": ids, "logprobs": {"token_logprobs": log_probs, "top_logprobs": likeliest}}
+        return choice | {"routed_experts": routed_experts(model, prompt + ids[:-1]) if self.gives_routes else None}
+
+
+def routed_experts(model, ids):
+    """Encodes each token's experts as vLLM does: an array of [tokens, layers, chosen], as a .npy file in base64."""
+    logits = torch.stack(model(input_ids=torch.tensor([ids]), output_router_logits=True).router_logits, 1)
+    np.save(file := io.BytesIO(), logits.topk(model.config.num_experts_per_tok).indices.numpy().astype(np.uint8))
+    return base64.b64encode(file.getvalue()).decode()
 
 
 if __name__ == "__main__":

@@ -65,6 +65,7 @@ def logs(row: dict[str, str]) -> list[list[dict[str, Any]]]:
 if __name__ == "__main__":
     rows = [task() for _ in range(300)]
     chats = [{"messages": messages} for _ in range(500) for messages in logs(task())]
-    for name, lines in {"orders": rows, "helpdesk-logs": chats}.items():
+    files: dict[str, list[Any]] = {"orders": rows, "helpdesk-logs": chats}
+    for name, lines in files.items():
         Path(__file__).with_name(f"{name}.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
     Path(__file__).with_name("helpdesk-tools.json").write_text(json.dumps(TOOLS))

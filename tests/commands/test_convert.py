@@ -322,6 +322,8 @@ def test_the_same_text_is_trained(files, llama_folder, config, text):
         (TR + "dataset_name: long.jsonl", "data.text={text} preprocessing.split_documents=False"),
         (TR + "dataset_name: a/c\ndesirable_weight: 2", "data.shuffle=False"),
         (GRPO + "shuffle_dataset: false", "data.shuffle=False"),
+        (GRPO + "loss_type: cispo\nnum_iterations: 2\nepsilon_high: 5.0", "trainer.loss=cispo trainer.clip_high=4.0"),
+        (GRPO + "lr_scheduler_type: cosine", "optimizer.schedule=cosine"),
         (GRPO + "shuffle_dataset: null", "data.shuffle=False"),
         (TR_TEN + "shuffle_dataset: false", "data.shuffle=True"),
         (

@@ -124,7 +124,8 @@ def test_a_users_files_are_kept(project):
         assert Path(name).read_text() != "mine"
 
 
-def test_every_shipped_recipe_is_valid_once_it_is_copied(project, root):
+def test_every_shipped_recipe_is_valid_once_it_is_copied(project, root, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # for uv
     assert len(shipped()) == len(list(root.glob("recipes/**/*.yaml")))
     trainers = {validate(init(example=name, output=f"copies/{name}.yaml")).trainer.type for name in shipped()}
     assert trainers == {"sft", "dpo", "kto", "reward", "gkd", "grpo"}

@@ -364,6 +364,7 @@ def approximately(line, tolerance):
     scale = abs(line.get("chosen_log_prob") or line.get("rejected_log_prob") or line.get("accuracy", 0))
     differences = [key for key in line if key in ("margin", "kl") or key.endswith("_reward")]
     floors = dict.fromkeys(differences, max(tolerance * scale, tolerance**2))  # grpo's first kl is a square of rounding
+    floors["sampler_gap"] = tolerance  # with fresh samples, it is only the rounding of log-probabilities of about 6
     return {key: pytest.approx(line[key], tolerance, floors.get(key, 0)) for key in line}
 
 

@@ -221,6 +221,19 @@ def test_a_lost_answer_repeats_an_unloading_and_never_a_loading_of_weights():
     assert paths == [*["/v1/unload_lora_adapter"] * 2, "/pause", "/collective_rpc", "/resume"]
 
 
+def test_the_servers_experts_are_replayed_and_a_server_that_gives_none_is_refused(project, grpo):
+    project.recipe["base_model"] = str(save_model(tiny_model("mixtral"), project.folder / "mixture"))
+    with stand_in(server := Vllm(project.recipe["base_model"])) as url:
+        project.recipe["trainer"]["sampling"]["url"] = url
+        project.recipe["trainer"] |= {"replay_routing": True, "max_steps": 1}
+        assert "--enable-return-routed-experts" in failure(project)
+        server.gives_routes = True
+        project.run("train", "--overwrite")
+    assert project.metrics()[0]["grad_norm"] > 0
+    assert_as_our_own_sampler(project, server)
+
+
+@pytest.mark.slow
 def test_ahead_samples_are_at_most_that_many_updates_stale_and_keep_their_adapter(project, server, monkeypatch):
     monkeypatch.setenv("KEY", "secret")
     keys = ["trainer.sampling.ahead=2", "trainer.sampling.api_key_variable=KEY", "data.eval=2"]

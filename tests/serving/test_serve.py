@@ -252,3 +252,22 @@ def test_serve_answers_many_clients_as_the_stock_model_would_each_alone(project,
         ].tolist()
         known = [token for token in drawn[: -1 if drawn[-1] in (1, END) else None] if token < len(agents.TOKENIZER)]
         assert answer == agents.TOKENIZER.decode(known).lstrip()
+
+
+@pytest.mark.slow
+def test_with_a_baked_prompt_a_bare_text_gets_the_answer_that_generate_gives(project):
+    project.recipe["data"] |= {"prompt": "Sort this: {text}", "system": "Be brief."}
+    project.run("train", "trainer.max_steps=1")
+    expected = json.loads(ftcli("generate", project.output, "parcel", "--max-new-tokens", 12, "--json").stdout)
+    command = [sys.executable, "-m", "ftcli", "serve", project.output, "--port", "0", "--bake-prompt"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            client = openai.OpenAI(base_url=process.stdout.readline().split()[-1], api_key="any")
+            messages = [{"role": "user", "content": "parcel"}]
+            completion = client.chat.completions.create(model="x", messages=messages, max_tokens=12, temperature=0)
+        finally:
+            process.send_signal(signal.SIGINT)
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Sort this: parcel"}]
+    ids = agents.TOKENIZER.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert completion.usage.prompt_tokens == len(ids)
+    assert completion.choices[0].message.content == expected["answers"][0]["generated"].lstrip()

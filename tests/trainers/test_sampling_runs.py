@@ -352,3 +352,30 @@ def test_a_reward_that_abstains_or_fails_in_mid_run(project, use):
     message = project.run("train").stderr
     assert "Resuming after step 2" in message and "has changed since this run stopped" in message
     assert {line["reward"] for line in project.metrics() + project.metrics("eval")} == {-4}
+
+
+def test_grpo_has_a_constant_rate_and_a_run_from_before_that_default_resumes_with_its_schedule(project):
+    (project.folder / "rewards.py").write_text(REWARDS)
+    project.recipe["optimizer"] = {"learning_rate": 1e-3, "warmup": 0}
+    project.recipe["trainer"] |= {"type": "grpo", "rewards": ["rewards.py:even"], "max_steps": 2, "batch_size": 1}
+    project.recipe["trainer"]["sampling"] = {"max_new_tokens": 2}
+    project.run("train", "optimizer.schedule=cosine")
+    assert [line["learning_rate"] for line in project.metrics()] == pytest.approx([1e-3, 5e-4])
+    project.run("train")  # a changed schedule would be refused
+    assert project.state()["recipe"]["optimizer"]["schedule"] == "cosine"
+    project.run("train", "--overwrite")
+    assert [line["learning_rate"] for line in project.metrics()] == [1e-3, 1e-3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["grpo", "gkd"])
+def test_plain_prompts_that_are_drawn_ahead_are_those_of_the_weights_that_stood_then(project, trainer):
+    (project.folder / "rewards.py").write_text(REWARDS)
+    teacher = str(save_model(tiny_model("qwen3"), project.folder / "teacher"))
+    own = {"rewards": ["rewards.py:even"]} if trainer == "grpo" else {"teacher": teacher, "on_policy": 1}
+    project.recipe["trainer"] |= {"type": trainer, "max_steps": 3, "sampling": {"max_new_tokens": 6}} | own
+    del project.recipe["data"]["completion"]
+    project.run("train", "trainer.sampling.ahead=2", "optimizer.learning_rate=0.1")
+    project.run("train", "optimizer.learning_rate=1e-12", "output_dir=unmoved")
+    drawn, unmoved = ([line["completion"] for line in samples(project, run)] for run in ("run", "unmoved"))
+    assert drawn == unmoved

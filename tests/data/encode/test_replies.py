@@ -10,7 +10,7 @@ from trl.chat_template_utils import qwen3_5_template, qwen3_template
 
 from ftcli import chat, generate
 from ftcli.data.encode.rendering import Chat
-from ftcli.generation.rollout import Rollouts
+from ftcli.generation.turns import TurnReader
 from ftcli.recipe.trainers import Grpo
 from ftcli.rewards.pool import RewardInput, RewardPool, computed_rewards
 from tests.data.encode.test_templates import A1, CALLED, TOOLS, U1, setting
@@ -112,7 +112,7 @@ def test_evaluate_generate_and_chat_all_split_by_the_models_channels(project, mo
     project.write_rows([{"text": "Q", "category": "one"}, {"text": "R", "category": "two"}])
     project.run("train", "preprocessing.chat_template=chat.jinja", "trainer.max_steps=1", *ON_TRAINING_ROWS)
     said = "<|channel|>analysis<|message|>two?<|end|><|start|>assistant<|channel|>final<|message|>one"
-    monkeypatch.setattr(Rollouts, "text", lambda *_: said)
+    monkeypatch.setattr(TurnReader, "text_of", lambda *_: said)
 
     metrics = json.loads(ftcli("evaluate", "run", "--max-new-tokens", 1, "--json").stdout)["metrics"]
     assert metrics["exact_match"]["tuned"]["value"] == 0.5

@@ -283,6 +283,10 @@ def convert_grpo(c: Conversion, grpo: Conversion) -> None:
         c.refuse("max_completion_length", "samples without a limit", "Write a number.")
     convert_sampling(grpo)
     losses = {"grpo": "grpo", "dapo": "dapo", "dr_grpo": "dr_grpo", "bnpo": "dapo"}
+    # For cispo, TRL's epsilon_high is the largest ratio itself, and not its distance from 1.
+    largest_ratio = grpo.get("epsilon_high") or 0
+    if grpo.get("num_iterations", 1) > 1 and largest_ratio > 1:
+        losses["cispo"] = "cispo"
     grpo.translate("trainer.loss", "loss_type", losses)
     if grpo.get("loss_type") == "bnpo":
         grpo.warn("loss_type", "dapo stands for bnpo: it divides by the tokens of the step, and not of a micro-batch")
@@ -291,12 +295,15 @@ def convert_grpo(c: Conversion, grpo: Conversion) -> None:
     grpo.copy("trainer.beta", "beta")
     grpo.copy("trainer.mask_cut_off", "mask_truncated_completions")
     grpo.copy("trainer.updates", "num_iterations")
-    if c.recipe.get("trainer.updates", 1) > 1:
+    if c.recipe.get("trainer.loss") == "cispo":
+        grpo.set("trainer.clip_high", largest_ratio - 1, "epsilon_high")
+        grpo.copy("trainer.ratio", "importance_sampling_level")
+    elif c.recipe.get("trainer.updates", 1) > 1:
         grpo.copy("trainer.clip_low", "epsilon")
         grpo.copy("trainer.clip_high", "epsilon_high", grpo.get("epsilon"))
         grpo.copy("trainer.ratio", "importance_sampling_level")
     clipping = "epsilon epsilon_high importance_sampling_level"
-    grpo.not_needed("nothing is clipped with one update on each set of samples", clipping)
+    grpo.not_needed("it clips nothing with this loss and number of updates", clipping)
     reason = "ftcli samples in the training process, unless trainer.sampling.engine is vllm"
     c.not_needed(reason, "vllm use_transformers_* cache_implementation")
     grpo.not_needed(reason, "vllm_* use_vllm reward_num_workers")
