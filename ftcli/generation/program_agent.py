@@ -66,7 +66,7 @@ class ProgramAgent:
 
     def record(self, transcripts: Sequence[Transcript]) -> None:
         """Warns of the first rollout that fails. Raises if most of the latest have failed, or all of the first."""
-        faults = [transcript.fault for transcript in transcripts if isinstance(transcript, ProgramTranscript)]
+        faults = [transcript.fault for transcript in transcripts]
         recent = self._recent_faults = deque([*self._recent_faults, *faults], maxlen=max(_JUDGED_OVER, len(faults)))
         failed = list(filter(None, recent))
         if failed and (len(failed) == len(recent) or (len(recent) >= _JUDGED_OVER and len(failed) > len(recent) / 2)):
@@ -74,7 +74,7 @@ class ProgramAgent:
             raise SharedError(f"{cause}\n  Correct it, and run the same command again.")
         if failed and not self._has_warned:
             self._has_warned = True
-            self.warn(f"A rollout is left out. {failed[0]}\n  The metric failed_rollouts counts any others.")
+            self.warn(f"The agent failed in a rollout. {failed[0]}\n  Later failures are only counted.")
 
     def require_fit_to_train(self) -> None:
         """Does nothing, because `record` stops any command whose rollouts mostly fail."""

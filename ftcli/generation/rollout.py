@@ -171,6 +171,6 @@ def sample_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
     tokens = sum(len(sample.ids) for sample in samples)
     return metrics | {
         "sample_length": tokens / len(samples),
-        "cut_off": sum(not sample.stopped for sample in samples) / len(samples),
+        "cut_off": sum(not (rollout.sample.stopped or rollout.has_failed) for rollout in rollouts) / len(samples),
         "entropy": sum(sample.entropy for sample in samples) / max(1, tokens),
     }

@@ -92,6 +92,11 @@ class Response(NamedTuple):
         )
 
     @property
+    def fault(self) -> str:
+        """Returns why the user's own agent failed on this question, or "" if it did not."""
+        return self.transcript.fault if self.transcript else ""
+
+    @property
     def output(self) -> str | None:
         """Returns the text that is scored, without its reasoning. It is None if the answer ended while reasoning."""
         return self.reply.output and self.reply.output.strip()

@@ -80,7 +80,9 @@ class TaskEvaluator:
         if counts:
             scores |= Scores.of_rows(counts, names=counts[0])
         if not self.choices:
-            scores |= Scores({"stopped": [float(response.stopped) for response in responses]})
+            scores |= Scores(
+                {"stopped": [None if response.fault else float(response.stopped) for response in responses]}
+            )
         return scores
 
     def _family(self, name: str, responses: Sequence[Response]) -> Scores:

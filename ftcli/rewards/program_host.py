@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ftcli.rewards.hosts import as_reward, seed_generators
-from ftcli.rewards.user_code import UserCodeHost, call_with, globals_beside, load
+from ftcli.rewards.user_code import UserCodeHost, call_with, globals_beside, load, shortened
 
 _KEY_VARIABLE = "OPENAI_API_KEY"
 _QUOTED = 300  # characters of a command's last line
@@ -41,14 +41,18 @@ class ProgramHost(UserCodeHost):
             self._clients = [client for client in clients if client.api_key == stand_in]
 
     def run(self, arguments: dict[str, Any]) -> tuple[float | None, str]:
-        """Plays a rollout. Returns its reward, or else how its command failed. A function's failure is raised."""
+        """Plays a rollout. Returns its reward, or else why it gave none. A function's exception is passed on."""
         os.environ[_KEY_VARIABLE] = arguments["api_key"]
         if self._command:
             return self._run_command(arguments)
         for client in self._clients:
             client.api_key = arguments["api_key"]
         seed_generators(arguments["seed"], globals_beside(self.running))
-        return as_reward(self.awaited(call_with(load(self.running), arguments))), ""
+        returned = self.awaited(call_with(load(self.running), arguments))
+        try:
+            return as_reward(returned), ""
+        except ValueError:
+            return None, f"returned {shortened(repr(returned), 60)}, which must be the reward: a number, or None."
 
     def _run_command(self, arguments: dict[str, Any]) -> tuple[float | None, str]:
         # Files, because a pipe would stay open as long as anything that the command has started.

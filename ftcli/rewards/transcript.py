@@ -10,7 +10,7 @@ from ftcli.rewards.toolbox import Attempt, Outcome
 
 
 class Ending(StrEnum):
-    """Says why a rollout ended. All but FINISHED count as cut off."""
+    """Says why a rollout ended. All but FINISHED and FAILED count as cut off."""
 
     FINISHED = "finished"
     LENGTH = "length"
@@ -32,6 +32,7 @@ class Transcript:
     attempts: list[Attempt] = field(default_factory=list)
     ending: Ending = Ending.FINISHED
     outcome: Outcome = field(default_factory=Outcome)
+    fault: str = ""  # why the user's own agent failed, if it did
 
     def counts(self) -> dict[str, float]:
         """Returns the numbers of turns, tool calls and failed calls, by the names of their metrics."""
@@ -46,7 +47,6 @@ class ProgramTranscript(Transcript):
     """Holds a rollout of the user's own agent. Its prompt and messages are the conversation of its last call."""
 
     branches: list[list[dict[str, Any]]] = field(default_factory=list)  # each of its other conversations, whole
-    fault: str = ""  # why it failed, if it did
 
     def counts(self) -> dict[str, float]:
         return super().counts() | {"failed_rollouts": float(self.ending == Ending.FAILED)}

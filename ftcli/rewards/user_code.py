@@ -15,6 +15,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ftcli.errors import did_you_mean
 from ftcli.worker import Host
 
 # An error is never blamed on these, even where they lie in the user's folder, as in .venv.
@@ -24,7 +25,11 @@ _LIBRARIES = [Path(__file__).parents[1], Path(sysconfig.get_path("stdlib")), Pat
 def load(name: str) -> Any:
     """Returns the object that is named as file.py:name. The file is run only once in a process."""
     file, _, attribute = name.rpartition(":")
-    return getattr(_module(file), attribute)
+    module = _module(file)
+    if not hasattr(module, attribute):
+        hint = did_you_mean(attribute, vars(module)) or ""
+        raise AttributeError(f"{Path(file).name} defines no {attribute}. {hint}".rstrip())
+    return getattr(module, attribute)
 
 
 @cache

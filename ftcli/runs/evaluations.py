@@ -70,7 +70,7 @@ def _flaw(run: RunFolder, summary: dict[str, Any], made_from: dict[str, str]) ->
 def public_metrics(recipe: Recipe) -> set[str]:
     """Returns the metrics that a model card may show. Others, such as field/NAME, are named after what rows hold."""
     rewards = [f"reward/{name}" for name in reward_names(recipe.trainer.reward_specs)]
-    of_rollouts = ["stopped", "turns", "tool_calls", "tool_failures", "general_loss"]
+    of_rollouts = ["stopped", "turns", "tool_calls", "tool_failures", "failed_rollouts", "general_loss"]
     return {*recipe.trainer.own_metrics, *FAMILY_OF, *recipe.evaluation.names(), *rewards, *of_rollouts}
 
 

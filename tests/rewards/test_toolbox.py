@@ -234,7 +234,7 @@ def test_a_fault_in_what_the_model_does_not_call_names_its_row_and_line(box):
 @pytest.mark.parametrize(
     ("tools", "environment", "words"),
     [
-        (["gone"], None, "kit.py:gone raised AttributeError"),
+        (["gone"], None, "kit.py defines no gone"),
         (["bare"], None, "bare because it has no docstring"),
         (["act", "act"], None, "two tools are named act"),
         ([], "Unset", "Unset has no reset"),

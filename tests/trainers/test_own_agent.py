@@ -169,12 +169,20 @@ def test_rollouts_that_crash_or_hang_are_left_out_and_stop_the_run_if_they_are_m
     assert "On rows.jsonl:1, it raised KeyError at agent.py:" in warning
     (line,) = own.metrics()
     assert line["failed_rollouts"] == line["unrewarded"] == 3 / 8
+    assert line["cut_off"] == sum(row["ending"] == "length" for row in samples(own)) / 8
     assert not any(
         psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"
         for pid in (int(path.stem) for path in own.folder.glob("*.pid"))
     )
     faults = [row["fault"] for row in samples(own)]
     assert "nor ended for 2 seconds" in faults[3] and "ended its process" in faults[6]
+    ftcli("report", "run")
+    assert "The agent failed. On rows.jsonl:1, it raised KeyError" in (own.output / "report.html").read_text()
+    own.write_rows([{"text": f"Order {number}?"} for number in (0, 5)], "asked.jsonl")
+    result = ftcli("generate", "run", "--data", "asked.jsonl", "--json")
+    failed, answered = json.loads(result.stdout)["answers"]
+    assert "it raised KeyError" in failed["error"] and "generated" not in failed and "error" not in answered
+    assert "The agent failed in 1 of 2 rollouts" in said(result)
 
     error = said(own.run("train", *keys, "trainer.batch_size=4", "trainer.group_size=4", "--overwrite", status=1))
     assert "The agent failed in 12 of the last 16 rollouts. On rows.jsonl:1, it raised KeyError" in error

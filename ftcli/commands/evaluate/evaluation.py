@@ -278,6 +278,8 @@ def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measur
         transcripts = [response.transcript for response in responses if response.transcript]
         if transcripts:
             columns[f"{side}_messages"] = [transcript.messages for transcript in transcripts]
+        if any(response.fault for response in responses):
+            columns[f"{side}_fault"] = [response.fault or None for response in responses]
         columns |= {f"{side}_{name}": values for name, values in {**scores.by_question, **scores.columns}.items()}
         for name, values in columns.items():
             for row, value in zip(rows, values, strict=True):

@@ -26,6 +26,7 @@ from ftcli.recipe.sampling import Sampling
 from ftcli.results import Answer
 from ftcli.rewards.toolbox import Session
 
+AGENT_FAILED = "the agent failed"  # opens an answer's error
 _ROUNDS_OF_REQUESTS = 32  # in a part. A part waits for its slowest request, so it should be long
 
 
@@ -144,7 +145,7 @@ class Answerer:
     ) -> list[tuple[Answer, Response | None]]:
         """Returns `samples` answers to each of the prompts at `rows`. The rows and `turn` go into their seeds.
 
-        An answer that a server refused has an error, and no Response.
+        An answer that a server refused, or in which the user's agent failed, has an error and no Response.
         """
         examples = _numbered(prompts, rows)
         if not examples:
@@ -164,7 +165,7 @@ class Answerer:
             responses = list(map(Response.of, rollouts.generate(generator, RolloutRequest(examples, turn, samples))))
             if stream:
                 stream.flush(responses[0].text)
-        return [(_generated(response), response) for response in responses]
+        return [(_generated(response), None if response.fault else response) for response in responses]
 
     def _rollouts(self, prompt: Example, write: Callable[[str], None] | None) -> tuple[Rollouts, "_Stream | None"]:
         """Returns what generates the answers, and with `write`, the stream that is shown the prompt's new tokens."""
@@ -213,7 +214,8 @@ def _numbered(prompts: Sequence[EncodedPrompt], rows: Sequence[int]) -> list[Exa
 
 def _require_answered(answer: Answer) -> None:
     if "error" in answer:
-        raise InputError(f"The prompt got no answer: {answer['error']}.\n  Reword it, or ask another model.")
+        fix = "Correct the agent" if answer["error"].startswith(AGENT_FAILED) else "Reword it, or ask another model"
+        raise InputError(f"The prompt got no answer: {answer['error']}.\n  {fix}.")
 
 
 def _from_server(served: ServedAnswer) -> Answer:
@@ -226,6 +228,8 @@ def _from_server(served: ServedAnswer) -> Answer:
 
 
 def _generated(response: Response) -> Answer:
+    if response.fault:
+        return {"error": f"{AGENT_FAILED}. {response.fault.rstrip('.')}"}
     answer: Answer = {"generated": response.text, "stopped": response.stopped}
     if response.transcript:
         answer["generated_messages"] = response.transcript.messages

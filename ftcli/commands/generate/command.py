@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ftcli.commands.generate.answering import Answerer
+from ftcli.commands.generate.answering import AGENT_FAILED, Answerer
 from ftcli.commands.generate.drawing import Drawer, build_scoring
 from ftcli.commands.generate.excluding import without_evaluated
 from ftcli.commands.generate.keeping import Keep, Keeper, passing_reward
@@ -186,6 +186,9 @@ def _report_answers(answers: Sequence[Answer], observer: Observer) -> None:
     cut_off = sum(answer.get("stopped") is False for answer in answers)
     if cut_off:
         observer.warn(f"{cut_off:,} answers were cut off; raise --max-new-tokens for longer ones")
+    failed = sum(answer.get("error", "").startswith(AGENT_FAILED) for answer in answers)
+    if failed:
+        observer.warn(f"The agent failed in {failed:,} of {len(answers):,} rollouts. Each has its cause as `error`")
     refused = [answer for answer in answers if answer.get("error", "").startswith("the server")]
     if refused:
         text = f"The server refused {len(refused):,} prompts. For {refused[0]['source']}, {refused[0]['error']}"

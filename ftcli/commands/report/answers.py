@@ -41,7 +41,7 @@ def listings(predictions: list[Row], evaluation: dict[str, Any]) -> list[Listing
         return []
     rows = _with_prompts(rows)
     for side in ("base", "tuned"):
-        rows = [with_whole_rollout(row, side, f"{side}_messages") for row in rows]
+        rows = [with_whole_rollout(row, side, f"{side}_") for row in rows]
     scored = _scored(rows, evaluation)
     best = 1.0
     if "reward" in evaluation["metrics"]:  # which has no fixed top
@@ -78,14 +78,17 @@ def _scored(rows: list[Row], evaluation: dict[str, Any]) -> list[_Scored]:
     return scored
 
 
-def with_whole_rollout(row: Row, text: str, messages: str) -> Row:
-    """Returns an agent's row with all the turns of its field `messages` in its field `text`, not just the last.
+def with_whole_rollout(row: Row, text: str, prefix: str = "") -> Row:
+    """Returns an agent's row with all its turns in its field `text`, followed by the cause if the agent failed.
 
-    A row without that field is returned as it is.
+    The names of the row's `messages` and `fault` begin with `prefix`. A row without messages is returned as it is.
     """
-    if messages not in row:
+    if f"{prefix}messages" not in row:
         return row
-    return row | {text: as_text(row[messages])}
+    lines = [as_text(row[f"{prefix}messages"])]
+    if row.get(f"{prefix}fault"):
+        lines.append(f"The agent failed. {row[f'{prefix}fault']}")
+    return row | {text: "\n".join(filter(None, lines))}
 
 
 def _with_prompts(rows: list[Row]) -> list[Row]:

@@ -158,7 +158,7 @@ def _read(name: str, folder: RunFolder, state: RunState) -> Run:
     """Reads all that the page shows of a run from its folder."""
     recipe = state.identity.recipe
     history = History(recipe.trainer, folder.metrics())
-    samples = [with_whole_rollout(sample, "completion", "messages") for sample in folder.samples()[-_SAMPLES:]]
+    samples = [with_whole_rollout(sample, "completion") for sample in folder.samples()[-_SAMPLES:]]
     run = Run(name, state, flattened(recipe), history, samples)
     saved = next(iter(saved_evaluations(folder)), None)
     if saved is None:
