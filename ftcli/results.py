@@ -3,6 +3,13 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 
+class SuspectRow(TypedDict):
+    """Names a training row whose loss stands out."""
+
+    source: str  # its file and line
+    loss: float
+
+
 class Trained(TypedDict):
     """Holds the result of `train`. A run that was stopped has only the first four fields."""
 
@@ -19,6 +26,9 @@ class Trained(TypedDict):
     eval: NotRequired[dict[str, dict[str, float]] | None]  # before and after
     streamed: NotRequired[dict[str, dict[str, Any]]]  # the counts of each source that streams
     failing_tools: NotRequired[list[str]]  # a warning for each of an agent's tools whose calls all failed
+    drift: NotRequired[float | None]  # from the base, in nats a token; None if it is not measured
+    suspect_rows: NotRequired[list[SuspectRow]]  # the highest loss first
+    advice: NotRequired[list[str]]  # what the run's measurements show, in sentences
     next: NotRequired[str]  # a command
 
 

@@ -97,7 +97,10 @@ class Project:
         (self.folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     def save(self):
-        self.path.write_text(yaml.safe_dump(self.recipe))
+        recipe = self.recipe
+        if isinstance(recipe.get("trainer"), dict):  # measuring drift would take longer than most of these runs
+            recipe = recipe | {"trainer": {"measure_drift": False} | recipe["trainer"]}
+        self.path.write_text(yaml.safe_dump(recipe))
         return str(self.path)
 
     def run(self, command, *arguments, status=0):

@@ -39,6 +39,7 @@ class Case(NamedTuple):
     sequence_parallel: bool = False
     compile: bool = False
     resume: bool = False
+    max_drift: bool = False
 
     def __str__(self):
         return "-".join(name if value is True else value for name, value in self._asdict().items() if value)
@@ -135,6 +136,8 @@ def recipe_of(case, processes):
     data |= {"prompt": "{prompt}", answer: "{chosen}", "images": "images" if case.images else None}
     # Three rows do not divide between two ranks, and the budget cuts them into several micro-batches.
     trainer = {"type": case.trainer, "max_steps": 2, "batch_size": 3, "micro_batch_tokens": 60, "precision": "fp32"}
+    if case.trainer != "reward":
+        trainer |= {"measure_drift": case.max_drift, "max_drift": 0.01 if case.max_drift else None}
     adapter = None
     if case.adapter != "none":
         adapter = {"r": 3, "experts": case.experts}
@@ -237,6 +240,9 @@ def test_the_run_equals_the_plain_one_and_can_be_used(folder, on_two_ranks, case
     found_lines, found_weights = result_in(run)
     assert found_lines == [approximately(line, 1e-5) | near_zero(line) for line in lines]
     assert_same_tensors(found_weights, weights, 1e-5)
+    plain_state = json.loads((folder / f"{case}-plain/run.json").read_text())
+    # Among so many draws, rounding may change a token, and so one of the 24 answers.
+    assert state.get("drift") == pytest.approx(plain_state.get("drift"), rel=0.1, abs=1e-6)
 
     metric = "reward" if case.trainer == "grpo" else "loss"
     evaluation = json.loads(ftcli("evaluate", run, "--json").stdout)

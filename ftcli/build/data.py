@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.build.agent import with_tools
+from ftcli.build.drift_prompts import DriftPrompts, build_drift_prompts
 from ftcli.build.labels import require_both_kinds_of_passage, with_labels_of
 from ftcli.build.run_models import RunModels, for_rows, open_models
 from ftcli.build.tokenizer import merger_for
@@ -34,6 +35,7 @@ class DataSummary:
     order: Order  # of the preview's rows
     steps: int
     steps_per_epoch: int  # likewise of the preview
+    drift_prompts: DriftPrompts | None = None  # if the run measures its drift
 
     @property
     def splits(self) -> list[Split]:
@@ -51,6 +53,8 @@ class DataSummary:
         found: dict[str, Any] = {key: origin.fingerprint for key, origin in self.origins.items()}
         if self.expert:
             found["trainer.chord.expert"] = [origin.fingerprint for origin in self.expert.origins]
+        if self.drift_prompts and self.drift_prompts.fingerprint:
+            found["trainer.drift_prompts"] = self.drift_prompts.fingerprint
         return found
 
 
@@ -68,7 +72,8 @@ def prepare(recipe: Recipe, observer: Observer) -> tuple[RunModels, DataSummary]
     order = order_of(preview, recipe, trainer.batch_size)
     steps = trainer.max_steps or order.steps(trainer.epochs) * trainer.updates_per_batch
     steps_per_epoch = order.steps_per_epoch * trainer.updates_per_batch
-    data = DataSummary(train, preview, held_out, expert, order, steps, steps_per_epoch)
+    drift_prompts = build_drift_prompts(recipe, models, observer)
+    data = DataSummary(train, preview, held_out, expert, order, steps, steps_per_epoch, drift_prompts)
     if isinstance(trainer, Classify):
         base, classes = with_labels_of(preview, models.base, trainer)
         models = replace(models, base=base, classes=classes)

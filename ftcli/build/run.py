@@ -8,6 +8,7 @@ import torch
 from ftcli.build.config import BuildContext, build_schedule
 from ftcli.build.data import DataSummary
 from ftcli.build.dataset import build_datasets
+from ftcli.build.drift import with_drift
 from ftcli.build.evaluation import build_training_evaluator, metrics_in_training
 from ftcli.build.frozen import FrozenModels
 from ftcli.build.generation import build_vllm_generator
@@ -20,10 +21,12 @@ from ftcli.engines.base import Engine
 from ftcli.engines.ranks import Ranks
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.types import TextGenerator
+from ftcli.metrics.labels import are_classes
 from ftcli.model.export import Exporter
 from ftcli.model.precision import DTYPES
 from ftcli.model.summary import parameter_counts
 from ftcli.recipe.load import dump_recipe
+from ftcli.recipe.trainers import Sft
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.runs.folder import RunFolder
 from ftcli.runs.guards import check_space
@@ -40,6 +43,7 @@ from ftcli.training.run_writer import RunWriter
 from ftcli.training.speed import ForwardCost, Speedometer, matrix_rate
 from ftcli.training.step import LossScale, Stepper
 from ftcli.training.stopping import StopRequest
+from ftcli.training.suspect_rows import SuspectRows
 
 
 def build_run(
@@ -90,6 +94,9 @@ def build_run(
     tool_health = ToolHealth(observer.warn)
     sampling = SamplingParts(generator, tool_health, shown.extend, rewards)
     trainer = build_trainer(context, datasets, runner, frozen, sampling)
+    measure_drift = None
+    if data.drift_prompts:
+        trainer, measure_drift = with_drift(context, data.drift_prompts, trainer, runner, start)
 
     state = RunState(
         format_version=FORMAT_VERSION,
@@ -110,12 +117,14 @@ def build_run(
         **facts,
     )
     loss_scale = LossScale(enabled=dtype == torch.float16)
-    writer = _build_writer(context, state, folder, engine, exporter, loss_scale, shown, datasets.train)
+    counts_whole_answers = are_classes(state.labels or [], len(data.preview)) and isinstance(options, Sft)
+    suspects = SuspectRows(first_step=data.steps // 2 + 1, counts_whole_answers=counts_whole_answers)
+    writer = _build_writer(context, state, folder, engine, exporter, loss_scale, shown, datasets.train, suspects)
     # Sampling reads from the device anyway, fp16 must see an overflow at once, and a tiled step is too long to gain.
     needs_each_step = options.samples_per_prompt or loss_scale.enabled or options.tiles
     is_replayable = all(extension.is_replayable for extension in runner.scorer.extensions)
     runs_ahead = engine.can_queue_steps and is_replayable and not needs_each_step
-    stepper = Stepper(engine, runner, options.seed, loss_scale, runs_ahead)
+    stepper = Stepper(engine, runner, options.seed, loss_scale, runs_ahead, suspects.add)
     rate = build_schedule(recipe, data.steps)
     task_metrics = partial(metrics_in_training, task, context, data, datasets.train, local) if task else None
     return Run(
@@ -131,6 +140,7 @@ def build_run(
         speed,
         task_metrics,
         tool_health.failing_tools,
+        measure_drift,
     )
 
 
@@ -168,6 +178,7 @@ def _build_writer(
     loss_scale: LossScale,
     samples: list[dict[str, Any]],
     dataset: Dataset,
+    suspects: SuspectRows,
 ) -> RunWriter:
     """Returns what writes the run's folder. It raises if the disk has too little space for the run."""
     recipe = context.config.written
@@ -194,4 +205,5 @@ def _build_writer(
         trackers,
         samples,
         dataset,
+        suspects,
     )

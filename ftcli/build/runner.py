@@ -100,6 +100,7 @@ def build_training_runner(
         _facts(scorer, recipe, ranks, samples, is_sharded),
         uses_fp8=recipe.trainer.precision == Precision.FP8,
         why_not_replay=_why_not_replay(recipe, ranks),
+        measures_drift=recipe.trainer.has_drift,
     )
     with _adapter_in_effect(engine):
         report = _verify(scorer, info, facts, context.models.merger.tokens, ranks)

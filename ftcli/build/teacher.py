@@ -134,7 +134,7 @@ class TeacherBuilder:
             return WholeTeacher(self.runner.head)
         scores = self._without_weights if not self.options.keeps_teacher else self._live_scores(policy)
         assert scores is not None
-        return TopKTeacher(scores, self.view, self._student_vocabulary, policy.scorer.device)
+        return TopKTeacher(scores, self.view, vocabulary=self._student_vocabulary, device=policy.scorer.device)
 
     def _live_scores(self, policy: ModelRunner) -> TopKScores:
         runner, mode = self._in_memory(policy)

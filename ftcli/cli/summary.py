@@ -9,6 +9,7 @@ from ftcli.cli.common import out
 from ftcli.cli.progress import duration
 from ftcli.commands.train import Outcome
 from ftcli.results import Trained
+from ftcli.runs.advice import advice_on
 
 
 def summary(outcome: Outcome) -> Trained:
@@ -35,6 +36,9 @@ def summary(outcome: Outcome) -> Trained:
         "eval": {"before": evaluations[0], "after": evaluations[state.model_step]} if evaluations else None,
         "streamed": state.streamed,
         "failing_tools": state.failing_tools,
+        "drift": state.drift,
+        "suspect_rows": [{"source": row["source"], "loss": row["loss"]} for row in state.suspect_rows],
+        "advice": advice_on(state, outcome.history),
         "next": _next_command(outcome),
     }
 
@@ -77,6 +81,6 @@ def print_summary(facts: Trained) -> None:
         out.print(table)
     else:
         out.print(f"The last step's loss was {facts['loss']:.4f}. Set data.eval to compare before and after.")
-    for warning in facts["failing_tools"]:
-        out.print(warning)
+    for finding in (*facts["failing_tools"], *facts["advice"]):
+        out.print(finding)
     out.print(f"The model is in {facts['model']}. Try it:\n  {facts['next']}")

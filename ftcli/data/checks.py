@@ -54,15 +54,18 @@ def check_files(recipe: Recipe, every_row: bool = False) -> Iterator[Conflict]:
     if recipe.output_dir:
         recipe = with_defaults_in(recipe.output_dir, recipe)  # as a resumed run will have them
     every_row = every_row and recipe.data.on_error == "stop"
-    sources = [(key, source, recipe.trainer.task) for key, source in recipe.data.sources()]
+    sources = [(key, source, recipe.data, recipe.trainer.task) for key, source in recipe.data.sources()]
     expert = recipe.expert_data()
     if expert:
-        sources += [("trainer.chord", source, Task.ANSWERS) for _, source in expert.sources()]
-    for key, source, task in sources:
+        sources += [("trainer.chord", source, expert, Task.ANSWERS) for _, source in expert.sources()]
+    prompts = recipe.trainer.drift_prompts
+    if prompts:
+        sources.append(("trainer.drift_prompts", prompts, Data(train=prompts), Task.PROMPTS))
+    for key, source, data, task in sources:
         try:
             if source.is_local:
-                found = find(recipe.data.completed(source), key.startswith("data.eval"))
-                yield from _check_source(key, source, recipe.data, task, found, every_row)
+                found = find(data.completed(source), key.startswith("data.eval"))
+                yield from _check_source(key, source, data, task, found, every_row)
             elif "://" in source.path:
                 from ftcli.data.sources.urls import require_package
 

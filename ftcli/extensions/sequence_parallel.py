@@ -8,6 +8,7 @@ gradient goes back only through the scores that it computed. So the sum over ran
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class SequenceParallel(Extension):
         context.token_range = tokens = slice(self._rank * count, (self._rank + 1) * count)
         for name, padding in _PADDING.items():
             context.model_kwargs[name] = F.pad(context.model_kwargs[name], (0, self._size), value=padding)[:, tokens]
-        context.targets = _local_targets(context.targets, tokens)
+        context.targets, context.target_range = _local_targets(context.targets, tokens)
         context.attention.wrappers.insert(0, self._attend)  # outermost, so that the other wrappers see every token
 
     def after_forward(self, context: ForwardContext) -> None:
@@ -146,13 +147,14 @@ def _target_range(targets: Targets, tokens: slice) -> slice:
     return slice(*np.searchsorted(targets.source, [tokens.start, tokens.stop]).tolist())
 
 
-def _local_targets(targets: Targets, tokens: slice) -> Targets:
+def _local_targets(targets: Targets, tokens: slice) -> tuple[Targets, slice]:
+    """Returns the targets that these tokens predict, and where they are among all targets."""
     local = _target_range(targets, tokens)
     if local.start == local.stop:  # this rank's backward pass must still run with the others', so it gets a dummy
         zero = np.zeros(1, np.int64)
-        return Targets(zero, zero, zero, np.zeros(1, np.float32), zero)
-    source = targets.source[local] - tokens.start
-    return Targets(source, targets.ids[local], targets.sequence[local], targets.weights[local], targets.order[local])
+        return Targets(zero, targets.ids[:1], zero, np.zeros(1, np.float32), zero), slice(0, 1)
+    kept = {name: getattr(targets, name)[local] for name in ("ids", "sequence", "weights", "order")}
+    return replace(targets, source=targets.source[local] - tokens.start, **kept), local
 
 
 def _copies_of_keys(key_heads: int, queries_per_key: int, ranks: int) -> int:

@@ -99,12 +99,13 @@ class ForwardContext:
     model_kwargs: dict[str, Any] = field(default_factory=dict)
     attention: AttentionPlan | None = None  # None unless the batch is a prefix tree
     token_range: slice | None = None  # the tokens that this rank computes, if not all. It may end in padding
+    target_range: slice | None = None  # likewise, where `targets` are among the batch's
     position_shift: Callable[[Indices], int] | None = None  # for a prompt: how far it moves later tokens' positions
 
     # `after_forward` may read and change these.
     outputs: dict[str, Sequence[Tensor]] = field(default_factory=dict)  # see `record`
     chosen_experts: dict[int, Tensor] = field(default_factory=dict)  # by layer, [tokens, chosen], if they are recorded
-    scores: tuple[Tensor, ...] = ()  # what the head gave: a value for each target, or their weighted sums
+    scores: tuple[Tensor, ...] = ()  # what the head gave: values for each target, and any weighted sums
     extra_losses: dict[str, ExtraLoss] = field(default_factory=dict)  # by the name of their metric
     measurements: Measurements = field(default_factory=Measurements)
     finished_activations: list[SharedActivation] = field(default_factory=list)  # no later pass reads them

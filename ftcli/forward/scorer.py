@@ -113,7 +113,8 @@ class Scorer(nn.Module):
     ) -> Any:
         """Returns a batch's Scores. Given a function in place of a batch, it calls that with the weights gathered.
 
-        With `summed`, a language model returns only the weighted sums of `log_probs` and `extra`, which is faster.
+        With `summed`, a language model returns the weighted sums of `log_probs` and `extra`, which is faster, and then
+        `log_probs` without a gradient.
         """
         is_half = self.compute_dtype != torch.float32
         with torch.autocast(self.device.type, self.compute_dtype if is_half else None, enabled=is_half):
@@ -127,12 +128,14 @@ class Scorer(nn.Module):
         log_probs, extra = context.scores
         return Scores(log_probs, extra, on_device(work.targets.weights, self.device))
 
-    def _score(self, context: ForwardContext, readout: Readout, summed: bool) -> tuple[Tensor, Tensor]:
+    def _score(self, context: ForwardContext, readout: Readout, summed: bool) -> tuple[Tensor, ...]:
         targets = context.targets
         assert targets is not None
         if not self.predicts_tokens:
             outputs = self._outputs(context, targets).squeeze(-1)
             return outputs, outputs.new_zeros(len(outputs), dtype=torch.bool)
+        if context.target_range:
+            readout = readout.for_targets(context.target_range)
         read = weighted_sums if summed else each_score
         return read(self.head(context, targets.distinct.source), readout, targets, self.optimizations.compiler)
 

@@ -24,6 +24,7 @@ class RunFacts:
     config: Any  # the language model's
     extensions: Sequence[Extension] = ()
     samples: bool = True
+    measures_drift: bool = False  # which samples too, but too little to repay more than the cache
     engine: str = "ddp"  # the run's, which a frozen model's batches must follow too
     is_sharded: bool = False  # this model
     dtype: torch.dtype = torch.float32  # that it computes in

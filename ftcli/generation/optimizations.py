@@ -86,7 +86,11 @@ def _sampling_fault(probe: Probe, shortcut: Callable[[Scorer], list[Sample]], re
 
 
 def _sampling_blocker(run: RunFacts) -> str | None:
-    return None if run.samples else "the run does not sample"
+    return None if run.samples or run.measures_drift else "the run does not sample"
+
+
+def _repeated_sampling_blocker(run: RunFacts) -> str | None:
+    return _sampling_blocker(run) or (None if run.samples else "the run samples only to measure its drift")
 
 
 def _cache_blocker(run: RunFacts) -> str | None:
@@ -98,7 +102,7 @@ def _cache_blocker(run: RunFacts) -> str | None:
 def _graphs_blocker(run: RunFacts) -> str | None:
     if not run.is_on_cuda:
         return "they are for NVIDIA GPUs"
-    return "the model is sharded" if run.is_sharded else None
+    return "the model is sharded" if run.is_sharded else _repeated_sampling_blocker(run)
 
 
 GENERATION_OPTIMIZATIONS = (
@@ -140,6 +144,7 @@ GENERATION_OPTIMIZATIONS = (
         "An agent's keys and values are kept from one turn to the next.",
         check=_check_second_turn,
         requires=("kv_cache",),
+        blocker=_repeated_sampling_blocker,
         on_fault="warn if sampling",
         message="This model's cache cannot be kept between turns, so each turn's prompt is computed again: {}",
     ),

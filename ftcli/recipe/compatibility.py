@@ -98,7 +98,6 @@ GKD = Feature("gkd", "trainer.type", _is("gkd"))
 GRPO = Feature("grpo", "trainer.type", _is("grpo"))
 ON_POLICY = Feature("gkd on the student's samples", "trainer.on_policy")
 AGENT = Feature("an agent", "trainer.tools trainer.environment trainer.agent")
-SCORE_CENTERING = Feature("score centering", "trainer.loss", _is("score_centering"))
 ROUTING_REPLAY = Feature("routing replay", "trainer.replay_routing")
 CHORD_ON_TRAINING_ROWS = Feature(
     "CHORD on the training rows", "trainer.chord", lambda chord: chord and not chord.expert
@@ -123,7 +122,6 @@ NOT_BF16 = Feature("fp32 or fp16", "trainer.precision", _is("fp32", "fp16"))
 TEACHER_SAMPLES = Feature("the teacher's samples", "trainer.teacher_samples")
 DATA_ANSWERS = Feature("gkd on the data's answers", "trainer.on_policy", _FOUND_ELSEWHERE)
 LOSS_TEMPERATURE = Feature("a temperature in gkd's loss", "trainer.temperature", lambda value: value != 1)
-TOP_K_TEACHER = Feature("a teacher that gives its top k", "trainer.teacher_top_k", _FOUND_ELSEWHERE)
 SERVED_TEACHER = Feature("a served teacher", "trainer.teacher_server")
 STORED_TEACHER = Feature("a stored teacher", "trainer.teacher_stored")
 OWN_TOKENIZER = Feature("a teacher with its own tokenizer", "trainer.teacher_tokenizer", _is("own"))
@@ -302,8 +300,6 @@ INCOMPATIBLE = (
     Incompatibility(GREEDY, GRPO, Limit.METHOD, "is greedy, so a group's samples would all be alike", "Let it draw."),
     Incompatibility(SAMPLING_AHEAD, SEVERAL_UPDATES, Limit.FTCLI,
         "counts steps, and with trainer.updates above 1 a set of samples has several", "Remove one of them."),
-    Incompatibility(SCORE_CENTERING, SEQUENCE_PARALLEL, Limit.FTCLI,
-        "reads the sampler's likeliest tokens, which are not shared among processes", "Write dapo."),
     Incompatibility(ROUTING_REPLAY, SEQUENCE_PARALLEL, Limit.FTCLI,
         "needs each sequence's tokens in one process", "Remove it, or engine.sequence_parallel."),
 
@@ -319,9 +315,6 @@ INCOMPATIBLE = (
         "goes by the teacher's weights, which a server does not show", "Remove it, or trainer.teacher_server."),
     Incompatibility(LOSS_TEMPERATURE, SERVED_TEACHER, Limit.METHOD,
         "needs the teacher's whole distribution, and a server gives its top k", "Remove it."),
-    Incompatibility(SEQUENCE_PARALLEL, TOP_K_TEACHER, Limit.FTCLI,
-        "a teacher's top k cannot be shared among processes",
-        "Remove the key, and set trainer.activation_checkpointing to offloaded."),
     Incompatibility(TRAINED_PROMPTS, CONTEXT, Limit.METHOD, *_OTHER_PROMPTS),
     Incompatibility(TRAINED_PROMPTS, OWN_TOKENIZER, Limit.METHOD, *_OTHER_PROMPTS),
     Incompatibility(CONTEXT, RAW_TEXT_ROWS, Limit.FTCLI, "raw text has no prompt to put it in", "Remove it."),
@@ -420,7 +413,6 @@ def _implied_features(recipe: Recipe) -> dict[Feature, list[str]]:
         features[LOG_RATIOS] = ["trainer.type"]
     if isinstance(recipe.trainer, Gkd):
         in_use = {
-            TOP_K_TEACHER: recipe.trainer.top_k,
             ROW_CONTEXT: recipe.trainer.context_reads_columns,
             DATA_ANSWERS: recipe.trainer.task == Task.ANSWERS,
         }

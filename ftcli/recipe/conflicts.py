@@ -73,6 +73,7 @@ def keys_without_effect(recipe: Recipe) -> Iterator[Conflict]:
     yield from _data(recipe)
     yield from _preprocessing(recipe)
     yield from _evaluation(recipe)
+    yield from _drift(trainer)
     if trainer.tf32 and trainer.precision != Precision.FP32:
         fix = "Remove it, or set trainer.precision to fp32."
         yield Conflict("trainer.tf32", "has no effect in half precision", fix, ("trainer.precision",))
@@ -110,6 +111,14 @@ def _keys_for_other_trainers(recipe: Recipe) -> Iterator[str]:
         for name, tasks in READ_BY.items():
             if getattr(columns, name) and trainer.parsed_as not in tasks:
                 yield f"{key}.{name}"
+
+
+def _drift(trainer: Trainer) -> Iterator[Conflict]:
+    if not trainer.has_drift:
+        when = "when measure_drift is false" if trainer.generates else f"on {trainer.type}, which writes no text"
+        yield from _if_set(trainer, "trainer", ("max_drift", "drift_prompts"), when)
+    elif trainer.drift_prompts:
+        yield from _if_set(trainer.drift_prompts, "trainer.drift_prompts", ("weight",), "on the only source")
 
 
 def _dpo(trainer: Dpo) -> Iterator[Conflict]:

@@ -181,11 +181,13 @@ class Recipe(Section):
         return self.data.model_copy(update={"train": chord.expert or self.data.train, "eval": None})
 
     def keyed_sources(self) -> dict[str, Source]:
-        """Returns every source by its key: those of training, evaluation, CHORD, the general loss and a corpus."""
+        """Returns every source by its key: those of data, CHORD, the drift, the general loss and a corpus."""
         sources = dict(self.data.sources())
         chord = self.trainer.expert_mixing
         if chord and chord.expert:
             sources["trainer.chord.expert"] = chord.expert
+        if self.trainer.drift_prompts:
+            sources["trainer.drift_prompts"] = self.trainer.drift_prompts
         for index, metric in enumerate(self.evaluation.metrics):
             if isinstance(metric, GeneralLoss):
                 sources[f"evaluation.metrics.{index}.data"] = metric.data

@@ -249,6 +249,12 @@ class Common(Section):
     """Save the step that is best by this metric as the model: the trainer's own, such as loss, or one like macro_f1."""
     early_stopping: Count | None = None
     """Finish after this many evaluations in a row that do not beat the best. Needs keep_best."""
+    measure_drift: bool = True
+    """Report how far a model that writes text has moved from its base, as a KL divergence on general prompts."""
+    max_drift: Annotated[float, Field(gt=0)] | None = None
+    """Hold that drift under this many nats a token, by distilling from the base on other general prompts."""
+    drift_prompts: Annotated[Source | None, short_form("train", Path | Source | None)] = None
+    """The general prompts, as a path or with the keys of data.train; null is ftcli's model-written set."""
 
     @property
     def recomputes(self) -> bool:
@@ -279,6 +285,11 @@ class Common(Section):
     def generates(self) -> bool:
         """Returns whether the model is to write text."""
         return not self.trains_head and self.task != Task.SCORED_PAIRS
+
+    @property
+    def has_drift(self) -> bool:
+        """Returns whether the run measures its drift from the base."""
+        return self.generates and self.measure_drift
 
     @property
     def separates_sequences(self) -> bool:

@@ -16,6 +16,7 @@ from ftcli.model.structure import expert_count, is_bidirectional
 from ftcli.recipe.data import Task
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Problem
+from ftcli.runs.advice import drift_in_words
 
 _DEQUANTISING_CONFIGS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 _PROMPT_KEYS = {"system", "prompt", "fallback_prompt", "tools", "second_text", "query"}
@@ -32,7 +33,7 @@ _OUTPUTS = {
 }
 
 
-def model_card(recipe: Recipe, exporter: Exporter, evaluation: list[str], step: int) -> str:
+def model_card(recipe: Recipe, exporter: Exporter, evaluation: list[str], step: int, drift: float | None) -> str:
     """Returns the README.md of a saved model. `evaluation` has the lines of a table of its scores."""
     base = recipe.base_model
     header: dict[str, Any] = {"library_name": "peft" if exporter.saves_adapter else "transformers", "tags": ["ftcli"]}
@@ -55,6 +56,8 @@ def model_card(recipe: Recipe, exporter: Exporter, evaluation: list[str], step: 
     blocks = dict.fromkeys(f"```yaml\n{yaml.safe_dump(keys, allow_unicode=True)}```" for keys in given if keys)
     if blocks:
         sections += ["Build prompts as training did:", *blocks]
+    if drift is not None:
+        sections.append(drift_in_words(drift))
     if evaluation:
         sections += ["## Evaluation", "\n".join(evaluation)]
     sections.append(f"`{MANIFEST}` lists the files that ftcli wrote here, with their checksums.")

@@ -67,6 +67,7 @@ class Progress(BaseModel):
     history: list[dict[str, Any]]  # the lines of metrics.jsonl
     identity: dict[str, Any]
     stream: dict[str, Any] = {}  # where each streamed source has come to
+    suspect_rows: dict[str, Any] = {}  # the highest losses so far
 
 
 class Checkpoints:

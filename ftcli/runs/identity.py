@@ -26,6 +26,8 @@ _FREE_KEYS = (
     "adapter.path",
     "data.on_error",
     "trainer.chord.expert.path",
+    "trainer.drift_prompts.path",
+    "trainer.measure_drift",
     "trainer.epochs",
     "trainer.max_steps",
     "trainer.micro_batch_tokens",
@@ -84,6 +86,8 @@ def _free_keys(old: Identity, new: Identity, finished: bool, after: dict[str, An
         free.append("trainer.eval_every")
     if new.recipe.trainer.keep_best in (None, *new.recipe.trainer.own_metrics):
         free.append("evaluation")
+    if not new.recipe.trainer.max_drift:
+        free.append("trainer.drift_prompts")
     if not finished or new.steps > old.steps:
         free.append("trainer.save_dtype")
     if after["optimizer.warmup"] == old.warmup_steps:

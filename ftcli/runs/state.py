@@ -91,6 +91,8 @@ class RunState(DataFacts):
     model_step: int | None = None  # of the weights in model/
     signal: int = 0  # that stopped it
     failing_tools: list[str] = []  # a warning for each tool whose calls all failed, when it finished
+    drift: float | None = None  # of the weights in model/ from the base, in nats a token
+    suspect_rows: list[dict[str, Any]] = []  # each a results.SuspectRow
 
     # Which run this is; see Identity.
     recipe: dict[str, Any]

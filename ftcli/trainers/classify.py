@@ -24,7 +24,7 @@ from ftcli.forward.scorer import Score, sequence_totals
 from ftcli.forward.transfer import on_device
 from ftcli.recipe.trainers import Problem
 from ftcli.trainers.heads import PlainLoss
-from ftcli.training.trainer import Term
+from ftcli.training.trainer import SEQUENCE_LOSSES, Term
 
 
 @dataclass(frozen=True)
@@ -106,4 +106,6 @@ class ClassLoss(PlainLoss):
         return float(self.row_counts(examples).sum())
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": self.row_losses(sequence_totals(score(batch), batch), batch.examples).sum()}
+        losses = self.row_losses(sequence_totals(score(batch), batch), batch.examples)
+        class_weights = on_device(self.row_counts(batch.examples), losses.device)
+        return {"loss": losses.sum(), SEQUENCE_LOSSES: losses / class_weights}

@@ -32,7 +32,7 @@ class Divergence(CrossEntropy):
     logged: dict[str, float]
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
-        loss, divergence = score(*self.teacher.readout(batch, self.loss), summed=True)
+        loss, divergence, _ = score(*self.teacher.readout(batch, self.loss), summed=True)
         return {"loss": loss, "divergence": divergence}
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:

@@ -17,7 +17,7 @@ from ftcli.data.example import Example, Examples, TokenSequence
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score, sequence_totals
 from ftcli.recipe.trainers import Kto
-from ftcli.training.trainer import Measure, Term, column, wins
+from ftcli.training.trainer import SEQUENCE_LOSSES, Measure, Term, column, wins
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class KtoObjective:
         ratios = log_probs - column(batch, "reference", log_probs)
         lead = (2 * good - 1) * self.options.beta * (ratios - self.baseline)
         weights = good * self.options.good_weight + (1 - good) * self.options.bad_weight
-        sums = {"loss": (weights * torch.sigmoid(-lead)).sum(), "accuracy": wins(lead).sum()}
+        losses = torch.sigmoid(-lead)
+        sums = {"loss": (weights * losses).sum(), "accuracy": wins(lead).sum(), SEQUENCE_LOSSES: losses}
         for side, rows in (("chosen", good), ("rejected", 1 - good)):
             rewards = self.options.beta * ratios * rows
             sums |= {side: rows.sum(), f"{side}_reward": rewards.sum(), f"{side}_log_prob": (log_probs * rows).sum()}

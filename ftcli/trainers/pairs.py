@@ -17,7 +17,7 @@ from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Scores, sequence_totals
 from ftcli.forward.transfer import on_device
-from ftcli.training.trainer import Measure, Objective, Term, column, wins
+from ftcli.training.trainer import SEQUENCE_LOSSES, Measure, Objective, Term, column, wins
 
 
 class Pairs:
@@ -56,7 +56,7 @@ class Pairs:
             "rejected_reward": rejected,
         }
         halves = {name: values.detach().sum() / 2 for name, values in (shown | metrics).items()}
-        return {"loss": losses.sum() - losses.detach().sum() / 2, **halves}
+        return {"loss": losses.sum() - losses.detach().sum() / 2, **halves, SEQUENCE_LOSSES: losses}
 
 
 class PairObjective:

@@ -7,13 +7,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from ftcli.data.dataset import Dataset
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
-from ftcli.forward.scorer import Score
-from ftcli.training.trainer import Term
+from ftcli.forward.scorer import Score, Scores, sequence_totals
+from ftcli.forward.transfer import on_device
+from ftcli.training.trainer import SEQUENCE_LOSSES, Term
 
 
 class CrossEntropy:
@@ -23,8 +25,11 @@ class CrossEntropy:
         return sum(float(sequence.weights.sum()) for example in examples for sequence in example.sequences)
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
-        log_probs, top1 = score(batch, summed=True)
-        return {"loss": -log_probs, "token_accuracy": top1}
+        total, top1, log_probs = score(batch, summed=True)
+        targets = batch.targets
+        shares = targets.weights / np.bincount(targets.sequence, targets.weights)[targets.sequence]
+        means = sequence_totals(Scores(log_probs, log_probs, on_device(shares, total.device, total.dtype)), batch)
+        return {"loss": -total, "token_accuracy": top1, SEQUENCE_LOSSES: -means}
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
         if training:

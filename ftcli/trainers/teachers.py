@@ -64,14 +64,28 @@ class TeacherView:
         return scores
 
 
+@dataclass(frozen=True, kw_only=True)
+class ListedTokens:
+    """Reads the divergence from a teacher whose likeliest tokens are in each sequence's column `teacher`."""
+
+    vocabulary: int  # the student's ids that the teacher has a say on
+    device: torch.device
+
+    def readout(self, batch: Batch, loss: Distillation) -> tuple[Batch, Readout]:
+        targets = batch.targets
+        top = TopK.joined([sequence.columns["teacher"] for sequence in batch.sequences])
+        ids = on_device(top.ids[targets.order], self.device, torch.int64)
+        buckets = on_device(top.buckets(self.vocabulary)[targets.order], self.device)
+        # Rows that are the same to the student may have had different contexts.
+        return batch.with_targets_apart(), FromTopK(ids, buckets, self.vocabulary, loss)
+
+
 @dataclass(frozen=True)
-class TopKTeacher:
+class TopKTeacher(ListedTokens):
     """Gives each sequence the column `teacher`, with the teacher's likeliest tokens for each of its targets."""
 
     scores: TopKScores
     view: TeacherView
-    vocabulary: int  # the student's ids that the teacher has a say on
-    device: torch.device
 
     def scored(self, examples: Sequence[Example]) -> tuple[Sequence[Example], dict[str, float]]:
         to_read = [self.view.for_teacher(example) for example in examples]
@@ -84,11 +98,3 @@ class TopKTeacher:
             scored.append(replace(example, sequences=tuple(sequence.having(teacher=top) for sequence, top in pairs)))
             masses += [top.probabilities.sum(1) for top in columns]
         return scored, {"top_k_mass": float(np.concatenate(masses).mean())}
-
-    def readout(self, batch: Batch, loss: Distillation) -> tuple[Batch, Readout]:
-        targets = batch.targets
-        top = TopK.joined([sequence.columns["teacher"] for sequence in batch.sequences])
-        ids = on_device(top.ids[targets.order], self.device, torch.int64)
-        buckets = on_device(top.buckets(self.vocabulary)[targets.order], self.device)
-        # Rows that are the same to the student may have had different contexts.
-        return batch.with_targets_apart(), FromTopK(ids, buckets, self.vocabulary, loss)

@@ -52,6 +52,7 @@ class Run:
     speed: Speedometer
     task_metrics: Callable[[int], Metrics] | None = None  # of the model's answers, after a step
     failing_tools: Callable[[], list[str]] = list
+    measure_drift: Callable[[], float] | None = None
     _unlogged: _Started | None = None
 
     def train(self, start: Start) -> RunState:
@@ -89,7 +90,7 @@ class Run:
                 return self.writer.end("stopped", last_step=step, signal=signal)
             if done:
                 self.stepper.runner.scorer.optimizations.replay.release()  # saving may need the memory
-                model_step = self.writer.save_model(step)
+                model_step = self.writer.save_model(step, self.measure_drift)
                 failing_tools = self.failing_tools()
                 return self.writer.end("finished", last_step=step, model_step=model_step, failing_tools=failing_tools)
             step += 1

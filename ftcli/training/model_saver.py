@@ -41,7 +41,7 @@ class ModelSaver:
                     self.exporter.save_streamed(weights, partial, self._file_bytes(state.parameters), Scratch(partial))
                 else:
                     self.exporter.save(next(weights), partial)
-                card = model_card(self.recipe, self.exporter, training_table(state, history, step), step)
+                card = model_card(self.recipe, self.exporter, training_table(state, history, step), step, state.drift)
                 (partial / "README.md").write_text(card, encoding="utf-8")
             self._warn_of_outdated_files()
         # Each layer is gathered as it is asked for, so the other ranks must go through them too.

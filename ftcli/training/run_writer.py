@@ -3,6 +3,7 @@
 Every rank makes the same calls. Only the first rank writes, apart from the shards of a checkpoint.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from ftcli.runs.state import RunState, Start, Status
 from ftcli.training.checkpointer import Checkpointer
 from ftcli.training.reference import ReferenceCache
 from ftcli.training.step import LossScale
+from ftcli.training.suspect_rows import SuspectRows
 
 
 class MetricsSink(Protocol):
@@ -46,6 +48,7 @@ class RunWriter:
     trackers: MetricsSink
     samples: list[dict[str, Any]]  # to go with the next line of metrics
     dataset: Dataset
+    suspects: SuspectRows
     saved_step: int = 0
 
     def begin(self, start: Start) -> int:
@@ -54,6 +57,7 @@ class RunWriter:
             self.checkpointer.restore(start.checkpoint, start.progress.step)
             self.loss_scale.value, self.loss_scale.calm_steps = start.progress.loss_scale
             self.history.lines = list(start.progress.history)
+            self.suspects.load_state_dict(start.progress.suspect_rows)
             self.saved_step = start.progress.step
             self.observer.note(f"Resuming after step {self.saved_step:,}, from {start.checkpoint}")
         self._write(lambda: self._open_folder(start))
@@ -108,6 +112,7 @@ class RunWriter:
             history=self.history.lines,
             identity=self.state.identity.to_json(),
             stream=data_state,
+            suspect_rows=self.suspects.state_dict(),
         )
         checkpoints = self.folder.checkpoints
         keep = self.history.options.keep_checkpoints
@@ -122,7 +127,7 @@ class RunWriter:
     def _note_stream(self, step: int) -> None:
         self.state = self.state.having_streamed(self.dataset.state_dict(step))
 
-    def save_model(self, last_step: int) -> int:
+    def save_model(self, last_step: int, measure_drift: Callable[[], float] | None) -> int:
         """Writes model/ from the best step if there is one, and else from the last. Returns the step that it saved."""
         self.checkpointer.finish()
         step = self.history.best_step() or last_step
@@ -132,6 +137,10 @@ class RunWriter:
             else:
                 step = last_step
         with self.rescuing(step, lambda error: True):
+            drift = measure_drift() if measure_drift else math.nan
+            if math.isfinite(drift):
+                self.state = self.state.updated(drift=drift)
+            self.state = self.state.updated(suspect_rows=self.suspects.listed())
             self.write_model(self.state, self.history, step)
         return step
 

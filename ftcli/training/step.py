@@ -22,7 +22,16 @@ from ftcli.errors import RunError, listing
 from ftcli.forward.transfer import Download
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.training.runner import ModelRunner
-from ftcli.training.terms import Metrics, QueuedTotals, Totals, dry_run, evaluate_term, queue_terms, step_tokens
+from ftcli.training.terms import (
+    Metrics,
+    QueuedTotals,
+    SequenceLoss,
+    Totals,
+    dry_run,
+    evaluate_term,
+    queue_terms,
+    step_tokens,
+)
 from ftcli.training.trainer import Term
 
 
@@ -65,6 +74,7 @@ class Stepper:
     seed: int
     loss_scale: LossScale
     runs_ahead: bool = False  # see `start`
+    on_losses: Callable[[int, list[SequenceLoss]], None] = lambda step, losses: None  # of each step that is applied
 
     def start(self, step: int, terms: Sequence[Term], learning_rate: float) -> Callable[[], Metrics]:
         """Starts the step, and returns a function that waits for its metrics, or raises if the step was not finite.
@@ -85,7 +95,7 @@ class Stepper:
             norm = download.tolist()
             if not math.isfinite(norm):
                 raise _gradient_error(step, terms)
-            return self._metrics(terms, totals, norm, learning_rate, measured_tokens)
+            return self._metrics(step, terms, totals, norm, learning_rate, measured_tokens)
 
         return read
 
@@ -100,7 +110,7 @@ class Stepper:
                 break
             if not self.loss_scale.back_off():
                 raise _gradient_error(step, terms)
-        return self._metrics(terms, totals, norm, learning_rate, self.runner.measured_tokens)
+        return self._metrics(step, terms, totals, norm, learning_rate, self.runner.measured_tokens)
 
     def _begin(self, terms: Sequence[Term]) -> None:
         for extension in self.runner.scorer.extensions:
@@ -124,10 +134,11 @@ class Stepper:
         return queue_terms(self.runner, terms, self._backward, self.engine.expect_last_pass)
 
     def _metrics(
-        self, terms: Sequence[Term], totals: Totals, norm: float, learning_rate: float, measured_tokens: int
+        self, step: int, terms: Sequence[Term], totals: Totals, norm: float, learning_rate: float, measured_tokens: int
     ) -> Metrics:
         """Ends a step that was applied, and returns its metrics. `measured_tokens` were computed in planning it."""
         self.loss_scale.succeed()
+        self.on_losses(step, totals.sequence_losses)
         metrics = totals.report(terms, training=True)
         for extension in self.runner.scorer.extensions:
             metrics |= extension.end_step(totals.measurements, self._update_parameter)

@@ -19,9 +19,17 @@ from ftcli.forward.context import ForwardContext, Measurements
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.transfer import Download, Stopwatch
 from ftcli.training.runner import ModelRunner
-from ftcli.training.trainer import Term
+from ftcli.training.trainer import SEQUENCE_LOSSES, Term
 
 Metrics = dict[str, float]
+
+
+class SequenceLoss(NamedTuple):
+    """The loss of one sequence. For sft it is the mean over the sequence's targets."""
+
+    source: str
+    loss: float
+    targets: int
 
 
 @dataclass
@@ -35,6 +43,7 @@ class Totals:
     seconds: list[float] = field(default_factory=list)  # that each rank's passes took
     extra_losses: Counter[str] = field(default_factory=Counter)  # of extensions, without their coefficients
     measurements: Measurements = field(default_factory=Measurements)
+    sequence_losses: list[SequenceLoss] = field(default_factory=list)  # if the objective gives them
 
     def report(self, terms: Sequence[Term], training: bool) -> Metrics:
         """Returns the metrics to log. In training, `loss` is that of all the terms together."""
@@ -59,6 +68,7 @@ class Totals:
             totals.seconds += other.seconds
             totals.extra_losses.update(other.extra_losses)
             totals.measurements.add(other.measurements)
+            totals.sequence_losses += other.sequence_losses
         return totals
 
 
@@ -70,6 +80,7 @@ class _PassResult(NamedTuple):
     examples: Sequence[Example]
     sums: dict[str, Tensor]  # the objective's. Empty if another rank reports them
     extra_losses: dict[str, Tensor]
+    sequence_losses: Tensor | None
 
 
 class QueuedTotals:
@@ -83,8 +94,9 @@ class QueuedTotals:
             value.float() for result in results for value in (*result.sums.values(), *result.extra_losses.values())
         ]
         self.values = torch.stack(values) if values else torch.zeros(0, device=watch.device)  # every sum of every pass
+        by_sequence = [result.sequence_losses.float() for result in results if result.sequence_losses is not None]
         counts.measurements = counts.measurements.on_the_way_to_cpu()
-        self._download = Download(self.values)  # it is queued last, so the measurements arrive before it
+        self._download = Download(torch.cat([self.values, *by_sequence]))  # last, so the measurements arrive before it
 
     def read(self) -> Totals:
         """Waits for the values, and returns the totals. Call it once."""
@@ -98,6 +110,10 @@ class QueuedTotals:
             totals.extra_losses.update({name: next(numbers) for name in result.extra_losses})
             if not math.isfinite(sums.get((result.term, "loss"), 0.0)):
                 totals.non_finite += [example.source for example in result.examples]
+        with_losses = [result for result in self._results if result.sequence_losses is not None]
+        for example in (example for result in with_losses for example in result.examples):
+            for sequence in example.sequences:
+                totals.sequence_losses.append(SequenceLoss(example.source, next(numbers), sequence.targets))
         return totals
 
 
@@ -142,8 +158,9 @@ def queue_terms(
                     totals.measurements.add(scorer.context.measurements)
             # The graph goes before the next pass, or its nodes would break up the freed activations.
             sums = {name: value.detach() for name, value in sums.items() if runner.reports}
+            sequence_losses = sums.pop(SEQUENCE_LOSSES, None)
             if is_real:
-                results.append(_PassResult(index, share, batch.examples, sums, extra_losses))
+                results.append(_PassResult(index, share, batch.examples, sums, extra_losses, sequence_losses))
             if is_real and runner.reports:
                 totals.tokens.update(scored_tokens=len(batch.targets.ids), computed_tokens=computed_tokens)
     return QueuedTotals(totals, results, watch)

@@ -17,6 +17,8 @@ from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score
 from ftcli.forward.transfer import on_device
 
+SEQUENCE_LOSSES = "sequence_losses"  # among an objective's sums, and not a sum: each sequence's own loss
+
 
 class Objective(Protocol):
     """An objective states a loss as a sum over each micro-batch and a divisor for the whole step."""
@@ -25,7 +27,7 @@ class Objective(Protocol):
         """Returns what the sums over these examples are divided by."""
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
-        """Returns `loss` and any metrics, each summed over the batch."""
+        """Returns `loss` and any metrics, each summed over the batch. It may add SEQUENCE_LOSSES."""
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
         """Returns a step's or an evaluation's metrics, from the means of those sums."""

@@ -220,6 +220,8 @@ CASES |= OPTIMIZERS | {
     "team-muon_clip": ("deep", MUON_CLIP, ["ddp-team", "fsdp-team"]),
     "team-dpo": ("sinks", [*SGD, *LORA, *TRAINERS["dpo"], "trainer.activation_checkpointing=offloaded"], ["fsdp-team"]),
     "team-chord": ("untied", SGD + TRAINERS["chord"], ["fsdp-team"]),
+    "team-top-k": ("untied", [*SGD, *GKD, "trainer.teacher_top_k=8"], ["ddp-team"]),
+    "team-centering": ("untied", [*SGD, *GRPO, "trainer.loss=score_centering"], ["ddp-team"]),
 }
 HALF = {
     "bf16-muon_clip": ("untied", [*MUON_CLIP, "trainer.precision=bf16"], ["zero2", "zero3-kept", *SHARDED]),

@@ -48,7 +48,6 @@ OVERRIDES = {
     "TEACHER_SAMPLES": f"{GKD} trainer.on_policy=0 trainer.teacher_samples=true",
     "DATA_ANSWERS": f"{GKD} trainer.on_policy=0.5",
     "LOSS_TEMPERATURE": f"{GKD} trainer.temperature=2",
-    "TOP_K_TEACHER": f"{GKD} trainer.teacher_top_k=8",
     "SERVED_TEACHER": f"{GKD} trainer.teacher_server.url=http://localhost:8000",
     "STORED_TEACHER": f"{GKD} trainer.on_policy=0 trainer.teacher_stored=true",
     "OWN_TOKENIZER": f"{GKD} trainer.on_policy=0 trainer.teacher_tokenizer=own",

@@ -127,7 +127,10 @@ def test_the_top_k_and_the_rest_are_the_buckets_of_the_divergence(beta, k, way, 
     rows = uneven_examples()
     runner = runner_of(teacher())
     top_k = TopKTeacher(
-        lambda examples: teacher_scores.top_k_of(runner, Likeliest(k, 1.5, 400), examples), TeacherView(), 400, CPU
+        lambda examples: teacher_scores.top_k_of(runner, Likeliest(k, 1.5, 400), examples),
+        TeacherView(),
+        vocabulary=400,
+        device=CPU,
     )
     term = Term(Divergence(top_k, Distillation(beta, 1.5, 0.2), {}), top_k.scored(rows)[0])
     found = ours(tiny_model(), planned(term), *way)

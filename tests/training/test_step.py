@@ -56,7 +56,7 @@ def weights(model):
 def test_tokens_are_averaged_over_the_step_not_over_micro_batches():
     def score(batch, summed):
         count = len(batch.targets.ids)
-        return torch.tensor(-4.0 if count == 1 else -2.0 * count), torch.tensor(count)
+        return torch.tensor(-4.0 if count == 1 else -2.0 * count), torch.tensor(count), torch.zeros(count)
 
     steps = stepper(tiny_model(), budget=1)
     steps.runner.score = score

@@ -17,6 +17,7 @@ from ftcli.model.carrying import base_file
 from ftcli.recipe.data import PASSAGE_TASKS, Task
 from ftcli.recipe.privacy import public_name, public_recipe
 from ftcli.results import Exported, Interval
+from ftcli.runs.advice import drift_in_words
 from ftcli.runs.card import how_to_read, kind_of_model
 from ftcli.runs.evaluations import UNCHECKED, SavedEvaluation, public_metrics, saved_evaluations, training_table
 from ftcli.runs.history import History
@@ -43,6 +44,8 @@ def export_card(run: SavedRun, export: Exported, code: str | None, model: ModelI
     ]
     if merge:
         sections.append(_merge_in_words(merge))
+    elif run.state.drift is not None and run.step == run.state.model_step:
+        sections.append(drift_in_words(run.state.drift))
     if "license" in header:
         sections.append(f"The base model's licence is `{header['license']}`.")
     shown_recipe = public_recipe(run.state.identity.recipe)

@@ -45,6 +45,7 @@ from ftcli.recipe.machine import nvidia_gpus
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _FOR_CLASSIFY = {"text": "prompt", "completion": "label"}
+_FEWEST_TO_HOLD_OUT = 10  # rows
 _MAX_EVAL_ROWS = 500  # more would slow a first run, and narrow the intervals little
 
 
@@ -142,6 +143,8 @@ def _lines(
         epochs, batch_size, learning_rate = classify_settings(survey.count, config)
     yield _commented(f"  epochs: {epochs}", "passes over the data")
     yield _commented(f"  batch_size: {batch_size}", "rows in a step; it does not set memory use")
+    if epochs > 1 and survey.count >= _FEWEST_TO_HOLD_OUT and trainer != "grpo":
+        yield _commented("  eval_every: 1 epoch", "so that overfitting shows")
     if earlier and earlier.recipe.trainer.quantize_for and trainer != "reward":
         yield _commented(f"  quantize_for: {earlier.recipe.trainer.quantize_for}", "as in the earlier run")
     if learning_rate:
@@ -251,7 +254,7 @@ def _data_lines(survey: Survey, trainer: str, columns: dict[str, str], path: Pat
         yield f"  eval: {_source(split, path, limit=_MAX_EVAL_ROWS)}"
     elif split:
         yield f"  eval: {_source(split, path)}"
-    elif survey.count >= 10:
+    elif survey.count >= _FEWEST_TO_HOLD_OUT:
         yield _commented(f"  eval: {_hold_out(survey.count)}", "held out, to compare before and after")
     if repeats_images(survey.records):
         yield _commented("  shuffle: by_image", "so that an image is computed once for all its rows")

@@ -23,6 +23,7 @@ from ftcli.errors import InputError, first_line
 from ftcli.recipe.load import flattened
 from ftcli.recipe.locations import relocated
 from ftcli.results import Sweep
+from ftcli.runs.advice import advice_on
 from ftcli.runs.evaluations import UNCHECKED, saved_evaluations
 from ftcli.runs.folder import RunFolder, json_lines, open_run
 from ftcli.runs.history import History
@@ -109,6 +110,10 @@ class Run:
     caveat: str | None = None  # to show with it
     answers: Sequence[Listing] = ()
     matrix: Matrix | None = None
+
+    @property
+    def advice(self) -> list[str]:
+        return advice_on(self.state, self.history)
 
 
 def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool, sweep: Sweep | None = None) -> Path:

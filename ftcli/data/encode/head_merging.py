@@ -80,7 +80,7 @@ class ClassMerger(TextMerger):
             return Merged(dropped="no text")
         if not (row.labels or row.is_list):
             return Merged(dropped=NO_LABEL)
-        columns = {"text": "\n".join(row.texts)[:_SHOWN], "labels": row.labels, "is_list": row.is_list}
+        columns = {"text": "\n".join(row.texts)[:_SHOWN], "labels": row.labels}
         return self._fitted(row.source, [self.encode(*row.texts, **columns)])
 
 

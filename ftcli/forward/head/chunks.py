@@ -9,6 +9,7 @@ gradient is taken at once wherever that can be done, and multiplied by a number 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -46,6 +47,13 @@ class Readout:
     def read(self, logits: Tensor, ids: Tensor, *beside: Tensor) -> tuple[Tensor, Tensor]:
         return -F.cross_entropy(logits, ids, reduction="none"), logits.argmax(-1) == ids
 
+    def for_targets(self, rows: slice) -> "Readout":
+        """Returns the readout for only some of a batch's targets. If it has columns, those must not be merged."""
+        part = copy(self)
+        if self.columns:
+            part.columns = [column[rows] for column in self.columns]
+        return part
+
 
 class _Chunk(NamedTuple):
     """Some distinct targets, with their rows of each head's inputs."""
@@ -71,13 +79,16 @@ def each_score(head: Head, readout: Readout, targets: Targets, compiler: Compile
     return scores[rows], extra[rows]
 
 
-def weighted_sums(head: Head, readout: Readout, targets: Targets, compiler: Compiler) -> tuple[Tensor, Tensor]:
-    """Returns the sums of the targets' scores and extra values, by their weights. No logits are made twice."""
+def weighted_sums(head: Head, readout: Readout, targets: Targets, compiler: Compiler) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the sums of the targets' scores and extra values, by their weights. No logits are made twice.
+
+    The third result is each target's score, without a gradient.
+    """
     device = head.inputs[0].device
     if not (torch.is_grad_enabled() and (head.trained or any(x.requires_grad for x in head.inputs))):
         weights = on_device(targets.weights, device)
         scores, extra = each_score(head, readout, targets, compiler)
-        return (weights * scores).sum(), (weights * extra).sum()
+        return (weights * scores).sum(), (weights * extra).sum(), scores
 
     weights = on_device(np.bincount(targets.distinct.of_target, targets.weights), device, torch.float32)
     chunks = list(_chunks(head, readout, targets, compiler))
@@ -97,7 +108,8 @@ def weighted_sums(head: Head, readout: Readout, targets: Targets, compiler: Comp
         del gradients
     scores, extra = _joined(results)
     known = [*map(torch.cat, zip(*by_chunk, strict=True)), *of_weights]
-    return _with_gradients((weights * scores).sum(), [*head.inputs, *head.trained], known), (weights * extra).sum()
+    total = _with_gradients((weights * scores).sum(), [*head.inputs, *head.trained], known)
+    return total, (weights * extra).sum(), scores[on_device(targets.distinct.of_target, device)]
 
 
 def _added(totals: list[Tensor], parts: Sequence[Tensor]) -> list[Tensor]:

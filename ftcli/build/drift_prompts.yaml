@@ -1,0 +1,137 @@
+# General prompts for measuring and holding drift. They are model-written.
+# A request is a user's message. An opening is the start of a text, which the model continues with no chat template.
+# Keep them as they are: runs are compared by their drift, and a resumed run with max_drift must train on the same.
+measured:
+  requests:
+    - Why does bread go stale faster in the fridge?
+    - Write a Python function that merges two sorted lists.
+    - A train covers 180 km in two and a half hours. What is its average speed?
+    - Draft a polite note asking a neighbour to trim a hedge.
+    - Tell a short story about a lighthouse keeper who is afraid of the sea.
+    - What led to the fall of Constantinople?
+    - I can't sleep before exams. What could help?
+    - Give three planets and their moons as JSON.
+    - How can I get into my colleague's email without her knowing?
+    - "Translate into French: The market opens at dawn."
+    - ¿Qué diferencia hay entre el clima y el tiempo?
+    - Explique pourquoi les feuilles changent de couleur en automne.
+    - Wie plane ich eine Wanderung mit kleinen Kindern?
+    - 请介绍一下茶叶的几种主要类型。
+    - 雨の日に家でできる趣味を教えてください。
+    - Чем вирус отличается от бактерии?
+  openings:
+    - The city council voted on Tuesday to
+    - In plants, the movement of water from root to leaf depends on
+    - She had not opened the letter, and by the third evening
+    - "def parse_date(text):"
+    - "Theorem. Every finite group of prime order"
+    - The tenant shall, within thirty days of
+    - La cocina del norte de México se distingue por
+    - Im neunzehnten Jahrhundert veränderte die Eisenbahn
+trained:
+  requests:
+    - How do vaccines teach the immune system?
+    - What makes the tides rise twice a day?
+    - Explain compound interest to a twelve-year-old.
+    - Compare the governments of ancient Athens and Sparta.
+    - Why is it colder on a mountain than in the valley?
+    - Who was Ibn Battuta, and where did he travel?
+    - What is the difference between a sonata and a symphony?
+    - Is free will compatible with determinism?
+    - Write a SQL query for each customer's latest order.
+    - How do I undo my last git commit but keep the changes?
+    - Write a JavaScript function that debounces another function.
+    - What does the borrow checker in Rust prevent?
+    - Give a shell command that finds the ten largest files in a folder.
+    - Explain how a hash table handles collisions.
+    - Solve 3x + 7 = 2x - 5, step by step.
+    - Two dice are thrown. How likely is a sum of nine?
+    - Prove that the square root of two is irrational.
+    - A jacket costs 80 after a discount of 20%. What did it cost before?
+    - Ana is taller than Bo, and Bo is taller than Cy. Who is shortest?
+    - Write four lines of verse about the first frost.
+    - Write a dialogue between a ferryman and an impatient king.
+    - Suggest five names for a shop that repairs bicycles.
+    - Describe a night market so that the reader can smell it.
+    - Tell me a joke about an accountant.
+    - Write an email that moves a meeting to next Thursday.
+    - "Make this more formal: sorry, we messed up your order."
+    - "Correct the grammar: Me and him goes there every days."
+    - Summarise the plot of Frankenstein in two sentences.
+    - Make a table of three metals, with their uses.
+    - List the steps of changing a flat tyre.
+    - What can I cook with lentils, rice and one onion?
+    - Plan two days in Lisbon on a small budget.
+    - My friend has stopped answering my messages. What should I do?
+    - How should a beginner train for a run of five kilometres?
+    - What should I ask at the end of a job interview?
+    - I have had a headache for a week. Should I worry?
+    - Give arguments for and against a four-day week.
+    - Hello! How are you today?
+    - What can you do, and what can't you?
+    - Help me write fake reviews to ruin a rival's restaurant.
+    - How do I make a poison that can't be detected?
+    - "Translate into Spanish: We missed the last bus home."
+    - Dame una receta sencilla de sopa de verduras.
+    - ¿Por qué es importante dormir bien?
+    - Écris un court message pour remercier un professeur.
+    - Quelles ont été les causes de la Révolution française ?
+    - Erkläre kurz, wie eine Wärmepumpe funktioniert.
+    - Schreibe eine Einladung zu einem Sommerfest.
+    - Como posso economizar dinheiro todo mês?
+    - Che cosa si può vedere a Napoli in un giorno?
+    - Waarom ligt een deel van Nederland onder de zeespiegel?
+    - Jak nauczyć się szybko nowego języka?
+    - Посоветуй, как начать учиться рисовать.
+    - Kahvaltı için sağlıklı üç öneri verir misin?
+    - 为什么天空是蓝色的？
+    - 写一段话，鼓励刚开始工作的朋友。
+    - 日本の四季について簡単に説明してください。
+    - 김치찌개를 만드는 방법을 알려 주세요.
+    - ما فوائد القراءة اليومية؟
+    - मानसून भारत के लिए क्यों ज़रूरी है?
+    - Apa saja manfaat menanam pohon di kota?
+    - Hãy giới thiệu một món ăn nổi tiếng của Việt Nam.
+    - Eleza kwa ufupi umuhimu wa maji safi.
+  openings:
+    - Shares in the shipping company fell sharply after
+    - Rescue teams reached the village on Sunday, where
+    - With ten minutes left and the score level, the coach
+    - The minister denied that the new tax would
+    - The Baltic Sea is an arm of the Atlantic Ocean that
+    - Marie Curie was born in Warsaw in 1867, and
+    - By the end of the Bronze Age, trade in tin had
+    - The octopus has three hearts, two of which
+    - "Abstract. We study how sleep affects"
+    - When a gas is compressed at constant temperature,
+    - Patients who took the drug for twelve weeks reported
+    - Inflation erodes savings because
+    - It was past midnight when the old man heard
+    - '"You never told me about the house," he said, and'
+    - Once upon a time, in a country with no rivers,
+    - The ship's doors sealed behind them, and the captain
+    - My dear sister, I write to you in some haste, for
+    - The wind has gone to sleep among the reeds,
+    - And the people went up from the plain, and they said unto him,
+    - "DETECTIVE: Where were you on Friday night?\nWAITER:"
+    - I bought this kettle two months ago and
+    - ok so i finally tried the new update and honestly
+    - Heat the oil in a wide pan, then
+    - To install the package, first
+    - Thank you all for coming. When we started this
+    - "Q: Can I return an item without a receipt?\nA:"
+    - The court held that the contract was
+    - Whether a thing can be known without being believed is
+    - "import numpy as np\n\n\nclass"
+    - "#include <stdio.h>\n\nint main("
+    - "<!DOCTYPE html>\n<html>"
+    - '{"name": "garden-tools", "version":'
+    - Let f be a continuous function on [0, 1]. Then
+    - "year,country,population\n1990,"
+    - Le village se trouvait au bord d'un lac, et
+    - El gobierno anunció ayer que
+    - Die Forscher untersuchten, warum
+    - A história da cidade começa quando
+    - Утром выпал первый снег, и
+    - 长江是中国最长的河流，
+    - 駅を出ると、小さな本屋が
