@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 from ftcli.build.config import BuildContext
 from ftcli.build.drift_prompts import DriftPrompts
 from ftcli.data.dataset import CachedDataset, Order
 from ftcli.data.example import Example, TokenSequence
+from ftcli.errors import TooLargeError
 from ftcli.forward.head.top_k import TopK
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.types import Episode, Ids, Prompt, SamplingParams
@@ -20,6 +22,7 @@ from ftcli.training.runner import ModelRunner
 from ftcli.training.terms import evaluate_term
 from ftcli.training.trainer import Term, Trainer
 
+T = TypeVar("T")
 _LIKELIEST = 64  # tokens that are kept of each of the base's distributions
 _MEASURED_TOKENS = 32  # of an answer
 _TRAINED_TOKENS = 64
@@ -30,18 +33,24 @@ _SHORTEST_INTERVAL = 5  # steps
 
 
 def with_drift(
-    context: BuildContext, prompts: DriftPrompts, trainer: Trainer, runner: ModelRunner, start: Start
-) -> tuple[Trainer, Callable[[], float]]:
+    context: BuildContext, prompts: DriftPrompts | None, trainer: Trainer, runner: ModelRunner, start: Start
+) -> tuple[Trainer, Callable[[], float | None]]:
     """Returns the trainer under any max_drift, and a function that measures the drift.
 
     Call it before a checkpoint is restored, while `runner` still holds the base.
     """
+    if prompts is None:
+        return trainer, lambda: None
     options = context.recipe.trainer
     steps = context.config.steps
     base = ListedTokens(vocabulary=context.models.base.text_config.vocab_size, device=runner.scorer.device)
-    measure = partial(drift_of, runner, base, _answers(context, runner, prompts.measured, _MEASURED_TOKENS))
+    answer_measured = partial(_answers, context, runner, prompts.measured, _MEASURED_TOKENS)
     if not options.max_drift:
-        return trainer, measure
+        measured = _if_it_fits(context, answer_measured)
+        if measured is None:
+            return trainer, lambda: None
+        return trainer, partial(_if_it_fits, context, partial(drift_of, runner, base, measured))
+    measure = partial(drift_of, runner, base, answer_measured())
 
     context.observer.note("Answering the general prompts with the base model, for trainer.max_drift")
     repeated = prompts.trained * math.ceil(_TRAINED_ANSWERS / len(prompts.trained))
@@ -52,6 +61,15 @@ def with_drift(
     weight = _latest_weight(start)
     limited = DriftLimit(trainer, options.max_drift, CachedDataset(answers, order), base, measure, interval, weight)
     return limited, measure
+
+
+def _if_it_fits(context: BuildContext, work: Callable[[], T]) -> T | None:
+    """Returns the work's result, or None if memory is too small. A measurement must not end a run whose rows fit."""
+    try:
+        return work()
+    except TooLargeError as error:
+        context.observer.warn(f"The drift is not measured, for lack of memory: {error}")
+        return None
 
 
 def drift_of(runner: ModelRunner, base: ListedTokens, answers: Sequence[Example]) -> float:

@@ -94,9 +94,7 @@ def build_run(
     tool_health = ToolHealth(observer.warn)
     sampling = SamplingParts(generator, tool_health, shown.extend, rewards)
     trainer = build_trainer(context, datasets, runner, frozen, sampling)
-    measure_drift = None
-    if data.drift_prompts:
-        trainer, measure_drift = with_drift(context, data.drift_prompts, trainer, runner, start)
+    trainer, measure_drift = with_drift(context, data.drift_prompts, trainer, runner, start)
 
     state = RunState(
         format_version=FORMAT_VERSION,

@@ -52,7 +52,7 @@ class Run:
     speed: Speedometer
     task_metrics: Callable[[int], Metrics] | None = None  # of the model's answers, after a step
     failing_tools: Callable[[], list[str]] = list
-    measure_drift: Callable[[], float] | None = None
+    measure_drift: Callable[[], float | None] = lambda: None
     _unlogged: _Started | None = None
 
     def train(self, start: Start) -> RunState:

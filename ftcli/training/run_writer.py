@@ -127,7 +127,7 @@ class RunWriter:
     def _note_stream(self, step: int) -> None:
         self.state = self.state.having_streamed(self.dataset.state_dict(step))
 
-    def save_model(self, last_step: int, measure_drift: Callable[[], float] | None) -> int:
+    def save_model(self, last_step: int, measure_drift: Callable[[], float | None]) -> int:
         """Writes model/ from the best step if there is one, and else from the last. Returns the step that it saved."""
         self.checkpointer.finish()
         step = self.history.best_step() or last_step
@@ -137,8 +137,8 @@ class RunWriter:
             else:
                 step = last_step
         with self.rescuing(step, lambda error: True):
-            drift = measure_drift() if measure_drift else math.nan
-            if math.isfinite(drift):
+            drift = measure_drift()
+            if drift is not None and math.isfinite(drift):
                 self.state = self.state.updated(drift=drift)
             self.state = self.state.updated(suspect_rows=self.suspects.listed())
             self.write_model(self.state, self.history, step)

@@ -97,9 +97,9 @@ def reward():
     return lambda runner: PairTrainer(FixedDataset(pairs), NONE, runner, lambda _: BradleyTerry(0.05))
 
 
-def assert_equal(found, loss, model):
+def assert_equal(found, loss, model, rounding=1e-12):
     loss.backward()
-    assert found[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert found[0]["loss"] == pytest.approx(loss.item(), rel=1e-5, abs=rounding)
     assert_same_tensors(found[1], gradients(model))
 
 

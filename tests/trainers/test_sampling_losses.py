@@ -232,7 +232,8 @@ def test_grpo_equals_trl_on_the_same_samples(options, tmp_path):
         rows = [Example("", (s.having(before=s.columns["sampled"], sampled=q),)) for s, q in pairs]
         term = Term(term.objective, rows)
     found = ours(nudged(tiny_model()), planned(term))
-    assert_equal(found, trainer.compute_loss(stock.train(), batch), stock)
+    # Terms of about 1 nearly cancel in the loss, so it has their rounding in fp32.
+    assert_equal(found, trainer.compute_loss(stock.train(), batch), stock, rounding=2 * torch.finfo().eps)
     assert 0 < found[0].get("masked", found[0].get("truncated", 0.5)) < 1
 
 
