@@ -242,7 +242,7 @@ def test_the_run_equals_the_plain_one_and_can_be_used(folder, on_two_ranks, case
     assert_same_tensors(found_weights, weights, 1e-5)
     plain_state = json.loads((folder / f"{case}-plain/run.json").read_text())
     # Among so many draws, rounding may change a token, and so one of the 24 answers.
-    assert state.get("drift") == pytest.approx(plain_state.get("drift"), rel=0.1, abs=1e-6)
+    assert state.get("drift", -1) == pytest.approx(plain_state.get("drift", -1), rel=0.1, abs=1e-6)
 
     metric = "reward" if case.trainer == "grpo" else "loss"
     evaluation = json.loads(ftcli("evaluate", run, "--json").stdout)

@@ -367,6 +367,7 @@ def approximately(line, tolerance):
     differences = [key for key in line if key in ("margin", "kl") or key.endswith("_reward")]
     floors = dict.fromkeys(differences, max(tolerance * scale, tolerance**2))  # grpo's first kl is a square of rounding
     floors["sampler_gap"] = tolerance  # with fresh samples, it is only the rounding of log-probabilities of about 6
+    floors["drift_loss"] = tolerance / 50  # a mean of differences between such log-probabilities, near 0 at first
     return {key: pytest.approx(line[key], tolerance, floors.get(key, 0)) for key in line}
 
 

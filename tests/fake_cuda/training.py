@@ -46,8 +46,8 @@ def _move_by_lists(cache, sources, targets, tokens):
 
 
 def _step_that_waits(*given):
-    logits = _STEP(*given)
-    return logits if logits.isfinite().all() else None
+    logits, routes = _STEP(*given)
+    return (logits, routes) if logits.isfinite().all() else None
 
 
 def _new_tensor_for_ids(self, ids, is_going, feed=decoder.Decoder.feed, **options):

@@ -82,7 +82,7 @@ def assert_as_our_own_sampler(project, server, *overrides):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TokenSampler, "add", following)
         patch.setattr(TokenSampler, "_invert", choose)
-        project.run("train", *overrides, *OWN)
+        project.run("train", *overrides, *OWN, "trainer.measure_drift=false")
     assert samples(project) == samples(project, "own")
     for ours, theirs in zip(project.metrics(), project.metrics(output=project.folder / "own"), strict=True):
         assert [ours[key] for key in ("loss", "grad_norm")] == pytest.approx(
