@@ -144,9 +144,11 @@ def _repeats(key: Key) -> bool:
 
     A source's keys are listed under data.train, its column keys under data, and a model's under base_model.
     """
-    if key[-2:-1] in (("reference",), ("teacher",), ("expert",)) or key[-3:-1] == ("0", "data"):
+    if len(key) > 1 and _repeats(key[:-1]):
         return True
-    if key[0] != "data" or len(key) != 3:
+    if key[-2:-1] in (("reference",), ("teacher",), ("expert",), ("drift_prompts",)) or key[-3:-1] == ("0", "data"):
+        return True
+    if key[:2] not in (("data", "train"), ("data", "eval")) or len(key) != 3:
         return False
     if key[1] == "eval":
         return key[2] in fields(("data", "train"))
