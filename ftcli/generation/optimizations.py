@@ -90,7 +90,7 @@ def _sampling_blocker(run: RunFacts) -> str | None:
 
 
 def _repeated_sampling_blocker(run: RunFacts) -> str | None:
-    return _sampling_blocker(run) or (None if run.samples else "the run samples only to measure its drift")
+    return None if run.samples else "the run samples only to measure its drift"
 
 
 def _cache_blocker(run: RunFacts) -> str | None:

@@ -1,7 +1,6 @@
 """A run's drift from its base, against stock transformers, and the limit on it."""
 
 import json
-import signal
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,7 @@ from toys import assert_same_tensors, toy_tokenizer
 from transformers import AutoModelForCausalLM
 
 from ftcli.build import drift, drift_prompts
-from ftcli.training.loop import Run
+from tests.runs.test_resume import stop  # noqa: F401
 
 PROMPTS = [{"prompt": f"Where is account {word}?"} for word in ("one", "two", "three", "four", "five", "six", "one")]
 
@@ -106,21 +105,13 @@ def test_a_step_under_max_drift_adds_the_kl_on_other_prompts(project, llama_fold
 
 
 @pytest.mark.slow
-def test_max_drift_holds_the_limit_and_resumes_exactly(project, monkeypatch):
+def test_max_drift_holds_the_limit_and_resumes_exactly(project, stop):  # noqa: F811
     project.recipe["trainer"] |= {"max_steps": 60}
     project.recipe["optimizer"]["learning_rate"] = 0.002
     project.run("train", "output_dir=free")
     project.recipe["trainer"]["max_drift"] = limit = json.loads(Path("free/run.json").read_text())["drift"] / 3
     project.run("train", "output_dir=unbroken")
-    log = Run._log
-
-    def stopping(self, split, step, metrics):
-        log(self, split, step, metrics)
-        self.stop.number = signal.SIGTERM if step == 37 else None
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Run, "_log", stopping)
-        project.run("train", status=143)
+    stop(37)
     assert "trainer.max_drift was" in project.run("train", "trainer.max_drift=9", status=2).stderr
     project.run("train")
     lines = project.metrics()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from ftcli.generation.rollout import Rollout
 from ftcli.processes import LOOPBACK, free_port, started
-from ftcli.training.loop import Run
+from tests.runs.test_resume import stop  # noqa: F401
 from tests.trainers.test_sampling_runs import samples
 
 CODE = """
@@ -203,19 +202,11 @@ def test_a_command_runs_in_the_recipes_folder_and_prints_its_reward(own, monkeyp
 
 
 @pytest.mark.slow
-def test_a_resumed_run_equals_an_unbroken_one_and_the_other_commands_open_it(own, monkeypatch):
+def test_a_resumed_run_equals_an_unbroken_one_and_the_other_commands_open_it(own, stop):  # noqa: F811
     keys = ["trainer.max_steps=3", "data.eval=2", "adapter.r=2"]
     own.run("preprocess", *keys)
     own.run("train", *keys, "output_dir=unbroken")
-    log = Run._log
-
-    def stopping(self, split, step, metrics):
-        log(self, split, step, metrics)
-        self.stop.number = signal.SIGTERM if step == 1 else None
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Run, "_log", stopping)
-        own.run("train", *keys, status=143)
+    stop(1, *keys)
     own.run("train", *keys)
     for ours, theirs in zip(own.metrics(), own.metrics(output=own.folder / "unbroken"), strict=True):
         assert untimed(ours) | {"computed_tokens": 0} == pytest.approx(
