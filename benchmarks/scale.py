@@ -113,7 +113,7 @@ def _watch_shards(found: Found, ranks: Ranks) -> None:
 
     patch.object(RunWriter, "save_checkpoint", saving).start()
     patch("ftcli.build.runner.verify", _unchecked).start()
-    for owner, name in ((run_builder, "build_policy"), (runner_builder, "build_engine"), (RunWriter, "save_model")):
+    for owner, name in ((run_builder, "load_base"), (runner_builder, "build_engine"), (RunWriter, "save_model")):
         _around(owner, name, lambda *_, name=name: _peak(found, "final model GB" if "save" in name else "loading GB"))
     _around(Stepper, "train", lambda _, step, *__: _seconds(found, f"step {step} s"))
 

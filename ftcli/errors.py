@@ -27,6 +27,10 @@ class SharedError(RunError):
     """Every rank has failed at the same point, so they can still save a checkpoint together."""
 
 
+class NotFiniteError(RunError):
+    """The model's loss, gradient or output is not finite. No such update has been applied."""
+
+
 class TooLargeError(MemoryError):
     """A pass did not fit, and could not be made smaller. The weights are unharmed."""
 

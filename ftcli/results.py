@@ -11,12 +11,13 @@ class SuspectRow(TypedDict):
 
 
 class Trained(TypedDict):
-    """Holds the result of `train`. A run that was stopped has only the first four fields."""
+    """Holds the result of `train`. A run that was stopped has only the first five fields."""
 
     status: str
     output_dir: str
     steps: int
     planned_steps: int
+    learning_rate: float | None  # the peak; None if the run was stopped while it raced several
     already_finished: NotRequired[bool]
     model: NotRequired[str]
     model_step: NotRequired[int]

@@ -76,12 +76,17 @@ class Worker:
 
     @classmethod
     def start(
-        cls, host: type[Host], environment: Mapping[str, str] | None = None, log: IO[bytes] | None = None
+        cls, host: type[Host] | str, environment: Mapping[str, str] | None = None, log: IO[bytes] | None = None
     ) -> "Worker":
-        """Starts a new Python process with an instance of `host`. What it prints goes to `log`, or to stderr."""
+        """Starts a new Python process with an instance of `host`. What it prints goes to `log`, or to stderr.
+
+        A host that the caller cannot import is named as module:Class.
+        """
+        if not isinstance(host, str):
+            host = f"{host.__module__}:{host.__name__}"
         connection, child_end = Pipe()
         with child_end:
-            arguments = [host.__module__, host.__name__, str(child_end.fileno())]
+            arguments = [*host.split(":"), str(child_end.fileno())]
             process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__}; {__name__}.main()", *arguments],
                 stdin=subprocess.PIPE,  # never written to: its end tells the child that this process has gone

@@ -24,7 +24,7 @@ from ftcli.generation import local
 from ftcli.generation.decoder import Decoder
 from ftcli.model.structure import blocks
 from ftcli.observer import Observer
-from ftcli.optim import muon
+from ftcli.optim import muon, rate_race
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.checkpoints import fingerprint
 from ftcli.runs.resume import Request
@@ -136,7 +136,14 @@ def traced_only(compile, function, options=None, **more):
     return compile(function, backend="aot_eager", **more)
 
 
+def shorten_races(set_attribute=setattr):
+    """Lets a run of four steps race its rates, over two steps and then three."""
+    set_attribute(rate_race, "_ROUNDS", (0.5, 0.75))
+    set_attribute(rate_race, "_SHORTEST_ROUND", 2)
+
+
 def main(cases):
+    shorten_races()
     follow_launcher()
     torch.compile = partial(traced_only, torch.compile)
     chunks.CHUNK_LOGITS, chunks.CHUNK_ROWS_AT_LEAST = 1, 3  # ranks then have different numbers of chunks

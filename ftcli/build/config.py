@@ -13,7 +13,9 @@ from ftcli.build.teacher_prompts import context_fingerprint
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 from ftcli.model.precision import choose_precision, precision_of
+from ftcli.model.structure import setting
 from ftcli.observer import Observer
+from ftcli.optim.default_rate import default_rate
 from ftcli.optim.schedules import LearningRate, in_steps
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.privacy import without_credentials
@@ -72,8 +74,16 @@ def with_defaults(recipe: Recipe, models: RunModels, data: DataSummary, ranks: R
         eval_every=_interval_in_steps(trainer.eval_every, recipe, data),
         save_every=_interval_in_steps(trainer.save_every, recipe, data),
     )
-    recipe = recipe.updated("optimizer", learning_rate=recipe.learning_rate, decay=decay)
+    recipe = recipe.updated("optimizer", decay=decay)
+    if recipe.optimizer.learning_rate is None:
+        recipe = recipe.updated("optimizer", learning_rate=_default_rate(recipe, models, data))
     return _with_revisions(recipe, models, data)
+
+
+def _default_rate(recipe: Recipe, models: RunModels, data: DataSummary) -> float:
+    """Returns the learning rate that the recipe has if it names none."""
+    width = setting(models.base.config, "hidden_size", "d_model", default=4096)
+    return default_rate(recipe, width, data.steps)
 
 
 def _interval_in_steps(interval: int | str | None, recipe: Recipe, data: DataSummary) -> int | str | None:
@@ -97,31 +107,32 @@ def _with_revisions(recipe: Recipe, models: RunModels, data: DataSummary) -> Rec
     return recipe.model_copy(update={"data": recipe.data.with_sources(sources)})
 
 
-def build_identity(recipe: Recipe, data: DataSummary, ranks: Ranks) -> Identity:
+def build_identity(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks) -> Identity:
     """Returns what tells this run from any other when it is resumed. `recipe` is as `with_defaults` gives it."""
     tokens = token_digest([*data.splits, *filter(None, [data.expert])])
-    rate = build_schedule(recipe, data.steps)
-    if len(set(ranks.gather((tokens, rate)))) > 1:
+    default = _default_rate(recipe, models, data)
+    rate = build_schedule(recipe, data.steps, default)
+    if len(set(ranks.gather((tokens, rate, recipe.optimizer.learning_rate)))) > 1:
         raise InputError("The ranks made different tokens or schedules.\n  Give every node the same recipe and files.")
 
     model_files = ranks.from_first(lambda: local_model_files(recipe))
     files = data.fingerprints | ranks.from_first(lambda: fingerprints(recipe, data.origins, model_files))
     files |= ranks.from_first(lambda: context_fingerprint(recipe))
-    return Identity(without_credentials(recipe), files, tokens, data.steps, rate.warmup, model_files)
+    return Identity(without_credentials(recipe), files, tokens, data.steps, rate.warmup, default, model_files)
 
 
-def build_config(identity: Identity, planned: Recipe, data: DataSummary) -> RunConfig:
-    """Returns the run's config. `planned` is its recipe with the memory plan's choices."""
+def build_config(identity: Identity, planned: Recipe, data: DataSummary, rate: float) -> RunConfig:
+    """Returns the run's config. `planned` is its recipe with the memory plan's choices, and `rate` its peak rate."""
     written = identity.recipe
     if identity.warmup_steps != in_steps(written.optimizer.warmup, data.steps):  # the run has been made longer
         written = written.updated("optimizer", warmup=identity.warmup_steps)
-    resolved = planned.updated("optimizer", warmup=identity.warmup_steps)
+    resolved = planned.updated("optimizer", warmup=identity.warmup_steps, learning_rate=rate)
     return RunConfig(written, resolved, data.steps, data.steps if planned.data.streams else data.steps_per_epoch)
 
 
-def build_schedule(recipe: Recipe, steps: int) -> LearningRate:
+def build_schedule(recipe: Recipe, steps: int, peak: float) -> LearningRate:
     """Returns the learning rate's schedule for a run of this many steps."""
     optimizer = recipe.optimizer
     warmup = in_steps(optimizer.warmup, steps)
     decay = in_steps(optimizer.decay or _WSD_DECAY, steps)
-    return LearningRate(recipe.learning_rate, optimizer.schedule, steps, warmup, decay)
+    return LearningRate(peak, optimizer.schedule, steps, warmup, decay)

@@ -15,8 +15,7 @@ from ftcli.generation.local import LocalGenerator
 from ftcli.generation.types import Episode, Ids, Prompt, SamplingParams
 from ftcli.model.positions import context_length
 from ftcli.recipe.sampling import Sampling
-from ftcli.runs.state import Start
-from ftcli.trainers.drift import FIRST_WEIGHT, DriftLimit, DriftLoss
+from ftcli.trainers.drift import DriftLimit, DriftLoss
 from ftcli.trainers.teachers import ListedTokens
 from ftcli.training.runner import ModelRunner
 from ftcli.training.terms import evaluate_term
@@ -33,7 +32,7 @@ _SHORTEST_INTERVAL = 5  # steps
 
 
 def with_drift(
-    context: BuildContext, prompts: DriftPrompts | None, trainer: Trainer, runner: ModelRunner, start: Start
+    context: BuildContext, prompts: DriftPrompts | None, trainer: Trainer, runner: ModelRunner
 ) -> tuple[Trainer, Callable[[], float | None]]:
     """Returns the trainer under any max_drift, and a function that measures the drift.
 
@@ -58,8 +57,7 @@ def with_drift(
     visited = sorted({row for step in range(min(steps, order.steps_per_epoch)) for row in order.rows_of(step + 1)})
     answers = _answers(context, runner, repeated, _TRAINED_TOKENS, visited)
     interval = max(_SHORTEST_INTERVAL, steps // _MEASUREMENTS)
-    weight = _latest_weight(start)
-    limited = DriftLimit(trainer, options.max_drift, CachedDataset(answers, order), base, measure, interval, weight)
+    limited = DriftLimit(trainer, options.max_drift, CachedDataset(answers, order), base, measure, interval)
     return limited, measure
 
 
@@ -76,12 +74,6 @@ def drift_of(runner: ModelRunner, base: ListedTokens, answers: Sequence[Example]
     """Returns the model's present drift on the base's answers. Every rank must call it."""
     totals = evaluate_term(runner, Term(DriftLoss(base), answers))
     return max(totals.means[0, "loss"], 0.0)  # rounding can take it below zero
-
-
-def _latest_weight(start: Start) -> float:
-    """Returns the weight that the drift's term had in the step that the run resumes after."""
-    history = start.progress.history if start.progress else []
-    return next((float(line["drift_weight"]) for line in reversed(history) if "drift_weight" in line), FIRST_WEIGHT)
 
 
 def _answers(

@@ -34,14 +34,20 @@ _OF_VISION = {
 }
 
 
-def build_policy(recipe: Recipe, models: RunModels, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
-    """Loads the model that is to train, and returns it with peft's wrapper if it has an adapter.
+def load_base(recipe: Recipe, models: RunModels, ranks: Ranks) -> Any:
+    """Loads the model that is to train, without its adapter.
 
     Weights that train are fp32, unless the optimizer is compact. The others are in the type that it computes in.
     """
-    base = models.base
     dtype = torch.float32 if recipe.has_fp32_weights else DTYPES[recipe.trainer.precision]
-    model = load_for(recipe.engine, base, dtype, recipe.adapter, ranks, recipe.keeps_base_packed)
+    return load_for(recipe.engine, models.base, dtype, recipe.adapter, ranks, recipe.keeps_base_packed)
+
+
+def build_policy(
+    model: Any, recipe: Recipe, models: RunModels, ranks: Ranks, observer: Observer
+) -> tuple[Any, Any | None]:
+    """Makes the loaded base model trainable, and returns it with peft's wrapper if it has an adapter."""
+    base = models.base
     markers = models.merger.renderer.marker_ids if models.has_chats else models.stop_ids
     adapter, rows = make_trainable(model, recipe, base, models.stop_ids, markers, ranks)
     if recipe.trainer.recomputes:

@@ -12,9 +12,11 @@ from ftcli.build.drift import with_drift
 from ftcli.build.evaluation import build_training_evaluator, metrics_in_training
 from ftcli.build.frozen import FrozenModels
 from ftcli.build.generation import build_vllm_generator
-from ftcli.build.model import build_policy
+from ftcli.build.learning_rate import RateChoice
+from ftcli.build.model import load_base
+from ftcli.build.policy import new_policy
+from ftcli.build.reuse import Reusable
 from ftcli.build.rewards import build_rewards
-from ftcli.build.runner import build_training_runner
 from ftcli.build.trainer import SamplingParts, build_trainer
 from ftcli.data.dataset import Dataset
 from ftcli.engines.base import Engine
@@ -24,26 +26,29 @@ from ftcli.generation.types import TextGenerator
 from ftcli.metrics.labels import are_classes
 from ftcli.model.export import Exporter
 from ftcli.model.precision import DTYPES
-from ftcli.model.summary import parameter_counts
 from ftcli.recipe.load import dump_recipe
 from ftcli.recipe.trainers import Sft
 from ftcli.rewards.tool_health import ToolHealth
+from ftcli.runs.checkpoints import Progress
 from ftcli.runs.folder import RunFolder
 from ftcli.runs.guards import check_space
 from ftcli.runs.history import History
 from ftcli.runs.provenance import versions
 from ftcli.runs.state import FORMAT_VERSION, Identity, RunState, Start
 from ftcli.runs.trackers import Trackers
+from ftcli.trainers.drift import DriftLimit
 from ftcli.training.checkpointer import Checkpointer
+from ftcli.training.contenders import RacedRun
 from ftcli.training.loop import Run
 from ftcli.training.model_saver import ModelSaver
 from ftcli.training.race import Course
 from ftcli.training.reference import ReferenceCache
 from ftcli.training.run_writer import RunWriter
-from ftcli.training.speed import ForwardCost, Speedometer, matrix_rate
+from ftcli.training.speed import Speedometer, matrix_rate
 from ftcli.training.step import LossScale, Stepper
 from ftcli.training.stopping import StopRequest
 from ftcli.training.suspect_rows import SuspectRows
+from ftcli.training.trainer import Trainer
 
 
 def build_run(
@@ -55,7 +60,9 @@ def build_run(
     folder: RunFolder,
     stop: StopRequest,
     course: Course,
-) -> Run:
+    rate: RateChoice,
+    reusable: Reusable | None,
+) -> Run | RacedRun:
     """Loads the model, and joins it with its engine, trainer and run folder. `facts` go into run.json."""
     recipe = context.recipe
     options = recipe.trainer
@@ -74,18 +81,17 @@ def build_run(
     rewards = build_rewards(context)
     task = build_training_evaluator(context, data)
     frozen = FrozenModels(context)
-    if start.earlier:
-        _adopt_stored_scores(reference, start, folder, ranks)
+    _adopt_stored_scores(reference, start, folder, ranks, reusable)
     frozen.score_ahead(reference, keep=recipe.keeps_reference)  # now, while the policy takes no memory
 
-    model, adapter = build_policy(recipe, context.models, ranks, observer)
-    trained, total = parameter_counts(model)  # before the engine shards them
     evaluation_samples = bool(task and task.questions and not task.choices)
-    speed = Speedometer(ForwardCost.of(model), 1 if recipe.adapter else 2, rate_of_products, ranks.device)
-    runner, engine, race = build_training_runner(context, model, frozen.teacher, evaluation_samples, course)
+    build = partial(new_policy, context, teacher=frozen.teacher, samples=evaluation_samples, course=course)
+    policy, engine = reusable.policy(context, build) if reusable else build(load_base(recipe, context.models, ranks))
+    runner = policy.runner
+    speed = Speedometer(policy.cost, 1 if recipe.adapter else 2, rate_of_products, ranks.device)
     facts = facts | {"memory": facts["memory"] | {"micro_batch_tokens": runner.packer.budget}}
     optimizations = runner.scorer.optimizations
-    exporter = _build_exporter(context, model, adapter)
+    exporter = _build_exporter(context, policy.model, policy.adapter)
     local = LocalGenerator(runner)
     generator: TextGenerator = local
     if options.server_options:
@@ -94,7 +100,9 @@ def build_run(
     tool_health = ToolHealth(observer.warn)
     sampling = SamplingParts(generator, tool_health, shown.extend, rewards)
     trainer = build_trainer(context, datasets, runner, frozen, sampling)
-    trainer, measure_drift = with_drift(context, data.drift_prompts, trainer, runner, start)
+    trainer, measure_drift = with_drift(context, data.drift_prompts, trainer, runner)
+    if start.progress:
+        _resume_trainer(trainer, start.progress)
 
     state = RunState(
         format_version=FORMAT_VERSION,
@@ -107,9 +115,11 @@ def build_run(
         head="chunked" if "chunked_head" in optimizations else "stock",
         compiled="compile" in optimizations,
         optimizations=sorted(optimizations.names),
-        race=race,
-        parameters=total,
-        trained_parameters=trained,
+        race=policy.race,
+        parameters=policy.parameters,
+        trained_parameters=policy.trained_parameters,
+        learning_rate=None if rate.is_to_be_raced else rate.peak,
+        rate_race=rate.race,
         versions=versions(recipe),
         **identity.to_json(),
         **facts,
@@ -123,15 +133,14 @@ def build_run(
     is_replayable = all(extension.is_replayable for extension in runner.scorer.extensions)
     runs_ahead = engine.can_queue_steps and is_replayable and not needs_each_step
     stepper = Stepper(engine, runner, options.seed, loss_scale, runs_ahead, suspects.add)
-    rate = build_schedule(recipe, data.steps)
     task_metrics = partial(metrics_in_training, task, context, data, datasets.train, local) if task else None
-    return Run(
+    run = Run(
         options,
         datasets.train,
         trainer,
         stepper,
         reference,
-        rate,
+        build_schedule(recipe, data.steps, rate.peak),
         writer,
         stop,
         observer,
@@ -139,14 +148,34 @@ def build_run(
         task_metrics,
         tool_health.failing_tools,
         measure_drift,
+        recipe.optimizer.head_learning_rate,
     )
+    if not (rate.race and rate.is_to_be_raced):
+        return run
+
+    def rewind(progress: Progress) -> None:
+        datasets.train.load_state_dict(progress.step, progress.stream)
+        _resume_trainer(trainer, progress)
+
+    return RacedRun(run, rate.race, rewind)
 
 
-def _adopt_stored_scores(reference: ReferenceCache, start: Start, folder: RunFolder, ranks: Ranks) -> None:
-    """Takes over the reference's scores from the run's folder, or else from the folder of the checkpoint it resumes."""
-    homes = [folder]
+def _resume_trainer(trainer: Trainer, progress: Progress) -> None:
+    """Gives the trainer the state that it had at a checkpoint. Only a limit on the drift has any."""
+    if isinstance(trainer, DriftLimit):
+        trainer.go_on_after(progress.history)
+
+
+def _adopt_stored_scores(
+    reference: ReferenceCache, start: Start, folder: RunFolder, ranks: Ranks, reusable: Reusable | None
+) -> None:
+    """Takes over the reference's scores from the run's folder, its checkpoint's, or that of a run just like it."""
+    homes = [folder] if start.earlier else []
     if start.checkpoint and start.checkpoint.parent.parent.resolve() != folder.path.resolve():
         homes.append(RunFolder(start.checkpoint.parent.parent))
+    if reusable:
+        homes += map(RunFolder, filter(None, [reusable.scored_in]))
+        reusable.scored_in = folder.path
     reference.adopt(ranks.from_first(lambda: next(filter(None, map(reference.stored, homes)), {})))
 
 

@@ -22,6 +22,7 @@ def summary(outcome: Outcome) -> Trained:
         "output_dir": str(outcome.folder.path),
         "steps": len(steps),
         "planned_steps": state.steps,
+        "learning_rate": state.peak_rate,
     }
     if state.status == "stopped" or state.model_step is None:
         return facts
@@ -55,8 +56,11 @@ def _next_command(outcome: Outcome) -> str:
 def print_summary(facts: Trained) -> None:
     """Prints how a run ended, and its evaluation before and after."""
     if facts["status"] == "stopped":
-        saved = "a checkpoint is saved" if facts["steps"] else "there was nothing to save"
-        out.print(f"Stopped after step {facts['steps']:,} of {facts['planned_steps']:,}; {saved}.")
+        if facts["learning_rate"] is None:
+            out.print("Stopped during the race of learning rates, which is saved.")
+        else:
+            saved = "a checkpoint is saved" if facts["steps"] else "there was nothing to save"
+            out.print(f"Stopped after step {facts['steps']:,} of {facts['planned_steps']:,}; {saved}.")
         out.print("Run the same command, without --overwrite or --resume-from, to resume.")
         return
     if facts["already_finished"]:

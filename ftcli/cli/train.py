@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
@@ -14,6 +14,7 @@ from ftcli.streams import outlive_readers
 from ftcli.training.stopping import StopRequest, watch_signals
 
 if TYPE_CHECKING:
+    from ftcli.build.reuse import Reusable
     from ftcli.recipe.schema import Recipe
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in the output folder.")]
@@ -29,6 +30,19 @@ def train(
     debug: Debug = False,
 ) -> None:
     """Train, evaluate and save. The same command resumes a run that was stopped."""
+    run_train(recipe_path, overrides, overwrite, resume_from, as_json, debug)
+
+
+def run_train(
+    recipe_path: Path,
+    overrides: list[str] | None,
+    overwrite: bool = False,
+    resume_from: Path | None = None,
+    as_json: bool = False,
+    debug: bool = False,
+    reusable: "Reusable | None" = None,
+) -> NoReturn:
+    """Runs the command, and raises its exit status. A single process may take over what is in `reusable`."""
     from ftcli.data.checks import checked_recipe
     from ftcli.recipe.machine import launched_world
 
@@ -45,7 +59,7 @@ def train(
         recipe = checked_recipe(recipe_path, overrides, machine=True)
         count = 1 if is_rank else _process_count(recipe)
         if count == 1:
-            raise typer.Exit(_train_here(recipe, overwrite, resume_from, as_json, stop))
+            raise typer.Exit(_train_here(recipe, overwrite, resume_from, as_json, stop, reusable))
         arguments = [str(recipe_path), *(overrides or ())]
         command = train_command(arguments, overwrite=overwrite, resume_from=resume_from, as_json=as_json, debug=debug)
         stop.patient = True
@@ -67,7 +81,14 @@ def _process_count(recipe: "Recipe") -> int:
     return process_count(recipe)
 
 
-def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_json: bool, stop: StopRequest) -> int:
+def _train_here(
+    recipe: "Recipe",
+    overwrite: bool,
+    resume_from: Path | None,
+    as_json: bool,
+    stop: StopRequest,
+    reusable: "Reusable | None",
+) -> int:
     """Trains in this process, alone or as one of the ranks, and returns the exit status."""
     from ftcli.cli.progress import display
     from ftcli.cli.summary import print_summary, summary
@@ -80,7 +101,7 @@ def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_
     request = Request(overwrite, resume_from and resume_from.absolute())
     with join(recipe.engine.type != "ddp", recipe.engine.device) as ranks:
         with redirect_stdout(sys.stderr), display(ranks.rank) as observer:  # some libraries log to stdout
-            outcome = train_on_rank(recipe, request, ranks, stop, observer)
+            outcome = train_on_rank(recipe, request, ranks, stop, observer, reusable)
         if ranks.first:
             renew_page(outcome.folder)
             if as_json:

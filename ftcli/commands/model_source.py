@@ -77,7 +77,7 @@ class ModelSource:
         digests = dict(self.state.fingerprints)
         if isinstance(recipe.trainer, Gkd) and not self.borrows_recipe:
             digests |= fingerprints(recipe, {}, local_model_files(recipe)) | context_fingerprint(recipe)
-        return Identity(recipe, digests, "", self.steps, 0)
+        return Identity(recipe, digests, "", self.steps, warmup_steps=0, default_rate=0)
 
     @property
     def steps_per_epoch(self) -> int:

@@ -8,6 +8,8 @@ from typing import Any
 from ftcli.build.config import BuildContext, build_config, build_identity, with_defaults
 from ftcli.build.data import DataSummary, prepare
 from ftcli.build.data_checks import data_warnings, require_keys_in_effect
+from ftcli.build.learning_rate import choose_rate
+from ftcli.build.reuse import Reusable
 from ftcli.build.run import build_run
 from ftcli.build.run_models import RunModels
 from ftcli.data.cache.findings import splits_facts
@@ -48,8 +50,18 @@ class Outcome:
     already_finished: bool = False
 
 
-def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, observer: Observer) -> Outcome:
-    """Trains, or resumes, until the run finishes or is stopped. Every rank calls it."""
+def train_on_rank(
+    recipe: Recipe,
+    request: Request,
+    ranks: Ranks,
+    stop: StopRequest,
+    observer: Observer,
+    reusable: Reusable | None = None,
+) -> Outcome:
+    """Trains, or resumes, until the run finishes or is stopped. Every rank calls it.
+
+    `reusable` holds what earlier runs in this process have built, and gets what this run builds.
+    """
     assert recipe.output_dir is not None
     for conflict in group_conflicts(recipe, ranks.size):
         raise InputError(str(conflict))
@@ -61,8 +73,10 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
         pinned = ranks.from_first(lambda: with_pinned_defaults(recipe, folder, request))
         models, data = prepare(pinned, observer)
         require_keys_in_effect(pinned, models, data)
+        if reusable and not recipe.adapter:  # before the memory decides whether the optimizer is compact
+            reusable.release_weights()
         completed = _with_optimizer_chosen(with_defaults(pinned, models, data, ranks), models, data, ranks)
-        identity = build_identity(completed, data, ranks)
+        identity = build_identity(completed, models, data, ranks)
         start = ranks.from_first(lambda: choose_start(identity, folder, request, observer))
         if start.finished:
             history = History(recipe.trainer, ranks.from_first(folder.metrics))
@@ -72,26 +86,33 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
         warnings = [*data_warnings(pinned, models, data), *filter(None, [idle_gpu_warning(recipe.engine.device)])]
         for warning in (*warnings, *_changes_since_stop(start, identity)):
             observer.warn(warning)
-        if start.earlier:  # a run that is made longer keeps the warmup that it began with
-            identity = replace(identity, warmup_steps=start.earlier.warmup_steps)
+        if start.earlier:  # a run that is made longer keeps the warmup and the default rate that it began with
+            identity = replace(
+                identity, warmup_steps=start.earlier.warmup_steps, default_rate=start.earlier.default_rate
+            )
         has_tf32 = ranks.device.type == "cuda" and has_bf16(ranks.device)  # GPUs with bf16 have TF32
         if recipe.trainer.tf32 and not has_tf32:
             raise InputError("trainer.tf32: this device has no TF32.\n  Remove the key.")
         closing.enter_context(tf32(recipe.trainer.tf32))
-        plan = _plan(completed, models, data, ranks, observer)
+        if reusable:
+            reusable.keep_only_for(identity)
+        plan = _plan(completed, models, data, ranks, observer, holds_the_model=bool(reusable and reusable.has_weights))
         if ranks.device.type == "cpu":
             _tune_allocator(plan.recipe)
-        before = ranks.from_first(lambda: _state_before_stop(start))
+        before = ranks.from_first(lambda: _state_before_stop(start, folder))
         plan = plan.with_compiling_chosen(before.compiled if before else None)
         may_resize = recipe.trainer.micro_batch_tokens == "auto"
         budgets = plan.budgets_to_race() if may_resize else [int(plan.recipe.trainer.micro_batch_tokens)]
         course = Course(plan.fullest_step(), budgets, data.steps, before.race if before else None)
-        context = BuildContext(build_config(identity, plan.recipe, data), models, ranks, observer, closing)
+        rate = choose_rate(identity, data, start, before, observer)
+        context = BuildContext(build_config(identity, plan.recipe, data, rate.peak), models, ranks, observer, closing)
         facts = {"memory": plan.facts(), "branch": recipe.base_model.revision}  # the revision before it was pinned
         facts |= data_facts(recipe, models, data, warnings)
         try:
-            run = build_run(context, data, identity, start, facts, folder, stop, course)
-            return Outcome(run.train(start), run.writer.history, data, folder)
+            run = build_run(context, data, identity, start, facts, folder, stop, course, rate, reusable)
+            if start.progress:
+                observer.note(f"Resuming after step {start.progress.step:,}, from {start.checkpoint}")
+            return Outcome(run.train(start), run.history, data, folder)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -133,13 +154,16 @@ def changes_to(folder: RunFolder, recipe: Recipe, observer: Observer) -> list[st
     pinned = with_pinned_defaults(recipe, folder, Request())
     models, data = prepare(pinned, observer)
     ranks = Ranks(choose_device(recipe.engine.device))
-    identity = build_identity(with_defaults(pinned, models, data, ranks), data, ranks)
+    identity = build_identity(with_defaults(pinned, models, data, ranks), models, data, ranks)
     return changes_between(state.identity, identity, finished=True)
 
 
-def _state_before_stop(start: Start) -> RunState | None:
+def _state_before_stop(start: Start, folder: RunFolder) -> RunState | None:
     """Returns run.json of the run that is being resumed, or None for a new run."""
-    return RunFolder(start.checkpoint.parent.parent).state() if start.checkpoint else None
+    if start.checkpoint:
+        return RunFolder(start.checkpoint.parent.parent).state()
+    state = folder.state() if start.earlier else None
+    return state if state and state.rate_race else None  # a race's checkpoints are in its contenders' folders
 
 
 def data_facts(recipe: Recipe, models: RunModels, data: DataSummary, warnings: list[str]) -> dict[str, Any]:
@@ -168,15 +192,19 @@ def _with_optimizer_chosen(recipe: Recipe, models: RunModels, data: DataSummary,
     return compact
 
 
-def _plan_for(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks) -> Plan:
+def _plan_for(
+    recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks, holds_the_model: bool = False
+) -> Plan:
     """Plans for the device with the least memory, so that all ranks choose the same settings."""
-    by_rank = ranks.gather(devices(recipe, ranks.device, ranks.size))
+    by_rank = ranks.gather(devices(recipe, ranks.device, ranks.size, holds_the_model))
     return plan_memory(recipe, models, data, min(by_rank, key=lambda found: found.capacity))
 
 
-def _plan(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks, observer: Observer) -> Plan:
+def _plan(
+    recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks, observer: Observer, holds_the_model: bool
+) -> Plan:
     """Plans the memory and reports the plan, before any weights are fetched. It raises if the run cannot fit."""
-    plan = _plan_for(recipe, models, data, ranks)
+    plan = _plan_for(recipe, models, data, ranks, holds_the_model)
     plan.require_possible(recipe)
     require_room(plan)
     observer.note(described(plan.facts()))

@@ -28,7 +28,7 @@ class Dataset(Protocol):
         return {}
 
     def load_state_dict(self, step: int, state: dict[str, Any]) -> None:
-        """Prepares to give the steps after `step`. A new run calls it too, with step 0 and an empty state."""
+        """Prepares to give the steps after `step`. A new run calls it with step 0, and a race of rates goes back."""
         return
 
 

@@ -189,7 +189,11 @@ class StreamingDataset(Dataset):
         return self._state_after(self._batch_number(step))
 
     def load_state_dict(self, step: int, state: dict[str, Any]) -> None:
-        """Starts a process for each source, which begins to tokenise where `state` says."""
+        """Starts a process for each source, which begins to tokenise where `state` says. Earlier processes end."""
+        for source in self._buffers:
+            source.prefetcher.close()
+        self._buffers.clear()
+        self._batches.clear()
         for origin in self.sources.origins:
             cursor = Cursor.model_validate(state.get(origin.key, {}))
             source = ShuffleBuffer(origin, self.sources, self.seed, cursor, self.warn)

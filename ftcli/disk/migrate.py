@@ -27,6 +27,18 @@ VALUE_BEFORE_THE_KEY = {
 }
 
 
+def default_rate(recipe: dict[str, Any]) -> float:
+    """Returns the learning rate that a stored recipe had by default, in the releases that did not record that."""
+    rates = dict.fromkeys(["dpo", "kto", "grpo"], (1e-5, 1e-6))
+    rates |= {"classify": (5e-4, 2e-5), "rerank": (5e-4, 2e-5), "embed": (2e-4, 2e-5)}
+    with_adapter, without_adapter = rates.get(recipe["trainer"]["type"], (2e-4, 1e-5))
+    rate = with_adapter if recipe.get("adapter") else without_adapter
+    optimizer = recipe["optimizer"]
+    if optimizer["type"].startswith("muon") and optimizer["learning_rate"] != rate:  # the first release had AdamW's
+        return round(3 * rate, 12)
+    return rate
+
+
 def require_readable(path: Path, version: int, newest: int, fix: str = "Upgrade ftcli.") -> None:
     """Raises if the format version of what is stored at `path` is above the newest that this release reads."""
     if version > newest:

@@ -194,16 +194,27 @@ class Engine(ABC):
         if self.needs_gradients:
             self.backward_nothing()
         self.step(learning_rate=0.0, loss_scale=1.0)
-        for name, parameter in self.trained.items():
-            for slot in self._slots(parameter):
-                self._load(parameter, slot, partial(read, f"{slot}/{name}"))
-            for slot, whole in self._unsharded(parameter).items():
-                whole.copy_(read(f"{slot}/{name}", slice(None)).view_as(whole))
+        if step:
+            for name, parameter in self.trained.items():
+                for slot in self._slots(parameter):
+                    self._load(parameter, slot, partial(read, f"{slot}/{name}"))
+                for slot, whole in self._unsharded(parameter).items():
+                    whole.copy_(read(f"{slot}/{name}", slice(None)).view_as(whole))
+        else:
+            for name, parameter in self.trained.items():
+                self._load(parameter, WEIGHT, partial(read, f"{WEIGHT}/{name}"))
+            self._zero_optimizer_state()
         for state in self.optimizer.state.values():
             if torch.is_tensor(state.get("step")):
                 state["step"].fill_(step)
             elif "step" in state:
                 state["step"] = step
+
+    def _zero_optimizer_state(self) -> None:
+        """Gives the optimizer the state that it starts with, which a checkpoint of step 0 does not hold."""
+        for state in (*self.optimizer.state.values(), *map(self._unsharded, self.trained.values())):
+            for slot in state.keys() - _UNSAVED:
+                state[slot].zero_()
 
     def backward_nothing(self) -> None:
         """Runs a forward and a backward pass whose gradient is zero."""
@@ -218,7 +229,7 @@ class Engine(ABC):
             entries = [state[parameter]]
         else:
             # ZeRO keeps state under flat tensors, one for each group, so look at the groups of this parameter's kind.
-            is_two_stage = isinstance(self.optimizer, TwoStage) and parameter in self.optimizer.rates
+            is_two_stage = isinstance(self.optimizer, TwoStage) and parameter in self.optimizer.group_of
             entries = [entry for entry in state.values() if (DIRECTION in entry) == is_two_stage]
         return [WEIGHT, *sorted({slot for entry in entries for slot in entry} - _UNSAVED)]
 

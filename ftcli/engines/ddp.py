@@ -5,7 +5,7 @@ end a step with a backward pass, and here a rank may have no micro-batch at all.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -71,6 +71,7 @@ class DdpEngine(Engine):
     lockstep = False
     needs_gradients = False
     _reducer: Reducer | None = None
+    _has_failed: Tensor | None = None  # on the device: whether a queued step was not finite
 
     def __init__(self, setup: Setup) -> None:
         setup.scorer.to(setup.ranks.device)
@@ -79,7 +80,6 @@ class DdpEngine(Engine):
             self._reducer = Reducer(list(self.trained.values()))
         else:
             self.can_queue_steps = type(self.optimizer) is torch.optim.AdamW and self.ranks.device.type == "cuda"
-        self._has_failed = torch.zeros((), dtype=torch.bool, device=self.ranks.device)
 
     def begin_passes(self) -> None:
         self.optimizer.zero_grad()  # an attempt that ran out of memory leaves part of a gradient
@@ -119,7 +119,8 @@ class DdpEngine(Engine):
 
     def queue_step(self, learning_rate: float, losses: Tensor) -> Tensor:
         norm = nn.utils.get_total_norm(self._gradients())
-        self._has_failed = self._has_failed | ~(norm + losses.sum()).isfinite()
+        fails = ~(norm + losses.sum()).isfinite()
+        self._has_failed = fails if self._has_failed is None else self._has_failed | fails
         # Fused AdamW reads these two on the device: what to divide the gradient by, and whether to skip the update.
         divisor = ((norm + 1e-6) / self.max_grad_norm).clamp(min=1) if self.max_grad_norm else None
         vars(self.optimizer).update(grad_scale=divisor, found_inf=self._has_failed.float())
@@ -128,6 +129,10 @@ class DdpEngine(Engine):
         vars(self.optimizer).update(grad_scale=None, found_inf=None)
         self.optimizer.zero_grad()
         return norm
+
+    def restore(self, read: Callable[[str, slice], Tensor], step: int) -> None:
+        super().restore(read, step)
+        self._has_failed = None
 
     def _norm(self, gradients: list[Tensor]) -> float:
         return float(nn.utils.get_total_norm(gradients))

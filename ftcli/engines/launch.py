@@ -21,7 +21,6 @@ from ftcli.data.workers import cores
 from ftcli.errors import FtcliError, InputError, RunError, SharedError
 
 RENDEZVOUS = "FTCLI_RENDEZVOUS"  # names the folder through which the ranks meet
-FOLLOWS = "FTCLI_FOLLOWS_STDIN"  # is set for a command that another has started, as a sweep does its trials
 _FAILURE = "failure.json"
 _STOPPED = {128 + signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGHUP}
 # How long the other ranks get to leave. After a stop, they may still be writing a checkpoint.
@@ -106,13 +105,13 @@ def _exit_status(statuses: list[int | None], failure: Path, requested: int | Non
 
 
 def follow_launcher() -> None:
-    """Makes a rank that `launch` started, or a sweep's trial, exit as soon as the process that started it is gone."""
+    """Makes a rank that `launch` started exit as soon as the launcher is gone."""
 
     def watch() -> None:
         os.read(0, 1)  # nothing is ever sent, so this returns when the pipe closes
         os._exit(1)
 
-    if RENDEZVOUS in os.environ or FOLLOWS in os.environ:
+    if RENDEZVOUS in os.environ:
         threading.Thread(target=watch, daemon=True).start()
 
 

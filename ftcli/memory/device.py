@@ -27,8 +27,11 @@ class Devices:
     host_capacity: int | None = None  # the bytes of that memory, if they are known
 
 
-def devices(recipe: Recipe, device: torch.device, count: int) -> Devices:
-    """Returns the devices with the memory that a run would find on them now, unless the recipe states it."""
+def devices(recipe: Recipe, device: torch.device, count: int, holds_the_model: bool = False) -> Devices:
+    """Returns the devices with the memory that a run would find on them now, unless the recipe states it.
+
+    With `holds_the_model`, this process has the run's weights loaded already, so what it holds counts as free.
+    """
     on_a_machine = int(os.environ.get("LOCAL_WORLD_SIZE", count))
     if device.type == "cuda":
         on_a_machine = min(on_a_machine, torch.cuda.device_count())
@@ -37,6 +40,8 @@ def devices(recipe: Recipe, device: torch.device, count: int) -> Devices:
         return replace(found, capacity=size_in_bytes(recipe.engine.device_memory))
     sharing = on_a_machine if device.type == "cpu" else 1  # processes that use the same memory
     capacity = device_capacity(device)
+    if holds_the_model and device.type == "cuda":
+        capacity += torch.cuda.memory_allocated(device)
     occupied = total_memory(device) - capacity
     return replace(found, capacity=capacity // sharing, occupied=occupied, host_capacity=_host_memory())
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.example import Example
-from ftcli.errors import RunError
+from ftcli.errors import NotFiniteError
 from ftcli.metrics.intervals import Scores
 from ftcli.metrics.task import in_parts
 from ftcli.observer import Observer
@@ -41,7 +41,7 @@ def outputs_of(model: Measure, what: str, observer: Observer) -> Outputs:
         if not is_finite.all():
             sources = [example.source for example in examples for _ in example.sequences]
             cause = f"The model's output is not finite on {sources[int(is_finite.argmin())]}."
-            raise RunError(f"{cause}\n  Use bf16 or fp32, or lower optimizer.learning_rate.")
+            raise NotFiniteError(f"{cause}\n  Use bf16 or fp32, or lower optimizer.learning_rate.")
         return values
 
     return outputs

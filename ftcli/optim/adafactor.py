@@ -16,10 +16,11 @@ class Adafactor(TwoStage):
     """Updates every weight by Adafactor. It has two stages, because its factored moments need each gradient whole."""
 
     def update(self, store: Store, learning_rate: float) -> None:
-        for parameter, rate in self.rates.items():
+        for parameter, group in self.group_of.items():
             update = _normalised(store.read(parameter, DIRECTION), self.unsharded[parameter])
             rms = torch.linalg.vector_norm(update) / math.sqrt(update.numel())
-            store.add(parameter, update.mul_(-learning_rate * rate / rms.clamp(min=1)))  # clipped to an RMS of 1
+            step_size = learning_rate * group["rate"]
+            store.add(parameter, update.mul_(-step_size / rms.clamp(min=1)))  # clipped to an RMS of 1
 
 
 def _normalised(gradient: Tensor, state: dict[str, Tensor]) -> Tensor:

@@ -83,7 +83,7 @@ class Muon(TwoStage):
         updates = self._orthogonalised(torch.stack(local), outputs) if local else None
         for rank in range(min(ranks.size, len(weights))):
             for weight, update in zip(weights[rank :: ranks.size], ranks.broadcast(updates, rank), strict=True):
-                store.add(weight, update * (-learning_rate * self.rates[weight]))
+                store.add(weight, update * (-learning_rate * self.group_of[weight]["rate"]))
 
     def _orthogonalised(self, stack: Tensor, outputs: Outputs) -> Tensor:
         """Returns the stacked matrices orthogonalised and scaled. A fused weight's matrices are taken separately."""

@@ -20,33 +20,46 @@ _MOMENT_BLOCK = 256  # the elements that share a scale in bitsandbytes' 8-bit mo
 
 
 def parameter_groups(
-    model: Any, decay: float, lora_plus: float, whole: Container[Tensor] = (), head_rate: float = 1
+    model: Any, decay: float, lora_plus: float, whole: Container[Tensor] = (), head_rate: float | None = None
 ) -> list[dict[str, Any]]:
     """Returns the trainable parameters in an optimizer's groups. Matrices get weight decay; norms and biases do not.
 
     A group's `rate` multiplies the learning rate: it is `lora_plus` for LoRA's B matrices, and `head_rate` for the
     output layer. The parameters in `whole` get groups that are marked for TwoStage's two stages.
     """
-    head = set(head_of(model).parameters()) if head_rate != 1 else set()
-    groups: dict[tuple[bool, bool, float], list[Tensor]] = defaultdict(list)
+    head = set(head_of(model).parameters()) if head_rate else set()
+    groups: dict[tuple[bool, bool, bool, float], list[Tensor]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             exempt = len(shape_of(parameter)) < 2 or name.endswith("bias") or "norm" in name
-            rate = head_rate if parameter in head else 1
+            rate = head_rate if head_rate and parameter in head else 1
             if ".lora_B." in name:
                 rate = lora_plus
-            groups[exempt, parameter in whole, rate].append(parameter)
+            groups[exempt, parameter in whole, parameter in head, rate].append(parameter)
     return [
-        {"params": parameters, "weight_decay": 0.0 if exempt else decay, "whole": is_whole, "rate": rate}
-        for (exempt, is_whole, rate), parameters in groups.items()
+        {
+            "params": parameters,
+            "weight_decay": 0.0 if exempt else decay,
+            "whole": is_whole,
+            "head": is_head,
+            "rate": rate,
+        }
+        for (exempt, is_whole, is_head, rate), parameters in groups.items()
     ]
+
+
+def set_head_rate(optimizer: torch.optim.Optimizer, head_rate: float) -> None:
+    """Changes the `head_rate` that the optimizer's groups were made with."""
+    for group in optimizer.param_groups:
+        if group["head"]:
+            group["rate"] = head_rate
 
 
 def build_optimizer(options: recipe.Optimizer, scorer: Scorer, lora_plus: float = 1) -> torch.optim.Optimizer:
     """Returns the optimizer that `options` name. Its learning rate is left to the engine to set before every step."""
     model = scorer.model
-    head_rate = 1.0
-    if options.head_learning_rate and options.learning_rate:
+    head_rate = None
+    if options.head_learning_rate and isinstance(options.learning_rate, float):
         head_rate = options.head_learning_rate / options.learning_rate
     groups = partial(parameter_groups, model, options.weight_decay, lora_plus, head_rate=head_rate)
     match options:

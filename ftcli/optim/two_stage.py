@@ -46,10 +46,10 @@ class TwoStage(torch.optim.AdamW):
 
     def __init__(self, groups: list[dict[str, Any]], **adamw: Any) -> None:
         super().__init__(groups, **adamw)
-        self.rates: dict[Tensor, float] = {}  # each two-stage parameter's multiplier of the learning rate
-        for group in groups:
+        self.group_of: dict[Tensor, dict[str, Any]] = {}  # for each two-stage parameter
+        for group in self.param_groups:
             if group["whole"]:
-                self.rates |= dict.fromkeys(group["params"], group["rate"])
+                self.group_of |= dict.fromkeys(group["params"], group)
         self.unsharded: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)  # state that every rank holds whole
 
     @torch.no_grad()
@@ -64,7 +64,7 @@ class TwoStage(torch.optim.AdamW):
                     shard.mul_(1 - group["lr"] * group["weight_decay"])
                 state = self.state[shard]
                 direction = self.direction(shard.grad, state)
-                if shard in self.rates:  # the gradient's own memory holds it until `finish`
+                if shard in self.group_of:  # the gradient's own memory holds it until `finish`
                     state[DIRECTION] = direction
                 elif DIRECTION in state:  # ZeRO reuses that memory, and keeps views of this
                     state[DIRECTION].copy_(direction)
@@ -80,7 +80,7 @@ class TwoStage(torch.optim.AdamW):
     def finish(self, store: Store, learning_rate: float) -> None:
         """Runs the second stage: applies the updates to the whole weights, and frees the directions."""
         self.update(store, learning_rate)
-        for parameter in self.rates:
+        for parameter in self.group_of:
             self.state.get(parameter, {}).pop(DIRECTION, None)
 
     def direction(self, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:

@@ -112,6 +112,8 @@ INTERVAL_IN_EPOCHS = Feature(
     "an interval in epochs", "trainer.eval_every trainer.save_every", lambda interval: epochs_in(str(interval))
 )
 CHOICES = Feature("evaluating by choices", "evaluation.choices")
+RATE_RACE = Feature("a race of learning rates", "optimizer.learning_rate", _is("auto"))
+GKD_OR_GRPO = Feature("gkd or grpo", "trainer.type", _is("gkd", "grpo"))
 MUON_CLIP = Feature("muon_clip", "optimizer.type", _is("muon_clip"))
 ADAMW_8BIT = Feature("adamw_8bit", "optimizer.type", _is("adamw_8bit"))
 WHOLE_TENSOR_OPTIMIZER = Feature("adafactor or muon", "optimizer.type", _is("adafactor", "muon", "muon_clip"))
@@ -140,6 +142,8 @@ SAMPLING_AHEAD = Feature("sampling ahead", "trainer.sampling.ahead")
 # Data
 STREAM = Feature("a stream", "data.train.streaming")
 CACHED_SOURCE = Feature("a training source that does not stream", "data.train.streaming", not_)
+UNSHUFFLED = Feature("rows in the files' order", "data.shuffle", not_)
+REPEATED_ROWS = Feature("a weight above 1, which repeats rows", "data.train.weight", _FOUND_ELSEWHERE)
 ROW_LIMIT = Feature("a sample of the training rows", "data.train.limit")
 FIRST_ROWS = Feature("the first training rows", "data.train.first")
 HOLD_OUT = Feature("a hold-out", "data.eval", lambda rows: isinstance(rows, HeldOut))
@@ -221,6 +225,13 @@ INCOMPATIBLE = (
     Incompatibility(SAVED_ADAPTER, EMBED, Limit.FTCLI,
         "names the layers of a language model, which embed does not load",
         "Export its run, and give the export as base_model."),
+    Incompatibility(RATE_RACE, GKD_OR_GRPO, Limit.FTCLI,
+        "auto does not race the rates of gkd or grpo", "Write a number, or compare some with ftcli sweep."),
+    Incompatibility(RATE_RACE, UNSHUFFLED, Limit.METHOD,
+        "auto judges rates on the first rows, which must stand for all", "Write a number, or remove data.shuffle."),
+    Incompatibility(RATE_RACE, REPEATED_ROWS, Limit.METHOD,
+        "auto judges rates on new rows, and a weight above 1 repeats rows",
+        "Write a number; or divide the weights by the largest, and raise trainer.epochs."),
     Incompatibility(MUON_CLIP, ADAPTER, Limit.METHOD,
         "muon_clip scales the model's own weights, which an adapter leaves frozen", "Write muon, or remove adapter."),
 
@@ -411,6 +422,9 @@ def _implied_features(recipe: Recipe) -> dict[Feature, list[str]]:
         features[FOR_GGUF] = ["trainer.quantize_for"]
     if recipe.trainer.needs_reference or recipe.trainer.type == "grpo":
         features[LOG_RATIOS] = ["trainer.type"]
+    sources = recipe.data.sources("train")
+    if any(source.weight > 1 and not source.streaming for _, source in sources):
+        features[REPEATED_ROWS] = ["data.train.weight"]
     if isinstance(recipe.trainer, Gkd):
         in_use = {
             ROW_CONTEXT: recipe.trainer.context_reads_columns,

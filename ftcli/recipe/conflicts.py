@@ -79,7 +79,7 @@ def keys_without_effect(recipe: Recipe) -> Iterator[Conflict]:
         yield Conflict("trainer.tf32", "has no effect in half precision", fix, ("trainer.precision",))
     if recipe.optimizer.head_learning_rate and (trainer.generates or trainer.task == Task.EMBEDDED):
         yield Conflict("optimizer.head_learning_rate", f"has no effect on {trainer.type}", _REMOVE, ("trainer.type",))
-    elif recipe.optimizer.head_learning_rate and not recipe.learning_rate:
+    elif recipe.optimizer.head_learning_rate and recipe.optimizer.learning_rate == 0:
         yield Conflict("optimizer.head_learning_rate", "follows learning_rate's schedule, which is 0", _REMOVE)
     if recipe.optimizer.decay is not None and recipe.optimizer.schedule != Schedule.WSD:
         fix = "Remove it, or set optimizer.schedule to wsd."

@@ -20,8 +20,8 @@ class Schedule(StrEnum):
 class _Optimizer(Section):
     times_adamw_rate: ClassVar[int] = 1  # its default learning rate, as a multiple of AdamW's
 
-    learning_rate: Annotated[float, Field(ge=0)] | None = None
-    """The peak rate; null is the trainer's default in docs/optimizers.md: for sft, 2e-4 with an adapter, else 1e-5."""
+    learning_rate: Literal["auto"] | Annotated[float, Field(ge=0)] | None = None
+    """The peak rate. auto races several rates early in the run; null is a default by the trainer and the model."""
     head_learning_rate: Annotated[float, Field(gt=0)] | None = None
     """For classify, rerank and reward: the peak rate of the output layer, which starts new; null is learning_rate."""
     weight_decay: Annotated[float, Field(ge=0)] = 0

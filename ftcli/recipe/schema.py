@@ -237,16 +237,3 @@ class Recipe(Section):
         if isinstance(self.adapter, ContinuedLora):
             named["adapter.path"] = str(self.adapter.path)
         return named
-
-    @property
-    def learning_rate(self) -> float:
-        """Returns the peak learning rate: the one that is given, or else the optimizer's default."""
-        if self.optimizer.learning_rate is not None:
-            return self.optimizer.learning_rate
-        return round(self.optimizer.times_adamw_rate * self.adamw_learning_rate, 12)
-
-    @property
-    def adamw_learning_rate(self) -> float:
-        """Returns AdamW's default learning rate, which depends on the trainer and on whether there is an adapter."""
-        with_adapter, without_adapter = self.trainer.learning_rates
-        return with_adapter if self.adapter else without_adapter

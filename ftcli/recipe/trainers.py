@@ -367,6 +367,7 @@ class Common(Section):
 class Sft(Common):
     """Fine-tunes on the rows' answers, with cross-entropy."""
 
+    learning_rates = (4e-4, 4e-5)  # at a width of 2,048; see optim/default_rate.py
     has_dropout = True
     own_metrics = ("loss", "perplexity", "token_accuracy")
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean, variance
 
 from ftcli.errors import listing
+from ftcli.optim.rate_race import MOST_CONTENDERS
 from ftcli.recipe.data import Task
 from ftcli.recipe.evaluation import LOWER_IS_BETTER
 from ftcli.runs.history import History
@@ -21,7 +22,21 @@ def advice_on(state: RunState, history: History) -> list[str]:
     if state.status != "finished":
         return []
     course = _evaluated_course(history, state.model_step) or _training_course(state, history)
-    return [*filter(None, [course]), *_drift(state, history.options.max_drift), *_suspect_rows(state)]
+    drift = _drift(state, history.options.max_drift)
+    return [*_chosen_rate(state), *filter(None, [course]), *drift, *_suspect_rows(state)]
+
+
+def _chosen_rate(state: RunState) -> Iterator[str]:
+    """Says which rate `optimizer.learning_rate: auto` chose, and what that cost."""
+    race = state.rate_race
+    if not race or not race.rounds or race.winner is None:
+        return
+    rates = sorted(contender.rate for contender in race.contenders)
+    text = f"The learning rate {race.winner:g} won a race of {len(rates)} rates from {rates[0]:g} to {rates[-1]:g}"
+    text += f", which took {race.extra_steps:,} more steps. Set optimizer.learning_rate to it to skip the race."
+    if race.winner in (rates[0], rates[-1]) and len(rates) == MOST_CONTENDERS:
+        text += f" A {'lower' if race.winner == rates[0] else 'higher'} rate, which was not tried, may do better."
+    yield text
 
 
 def _evaluated_course(history: History, model_step: int | None) -> str | None:
@@ -64,7 +79,7 @@ def _training_course(state: RunState, history: History) -> str | None:
     is_fair = is_first_pass and recipe.data.shuffle and all(s.weight <= 1 for _, s in recipe.data.sources("train"))
     if len(history.evaluations) > 2 or options.samples_per_prompt or not is_fair or quarter < _STEPS_TO_COMPARE:
         return None
-    losses = [line["loss"] - line.get("drift_weight", 0) * line.get("drift_loss", 0) for line in history.steps]
+    losses = history.losses
     earlier, later = losses[-2 * quarter : -quarter], losses[-quarter:]
     standard_error = ((variance(earlier) + variance(later)) / quarter) ** 0.5
     if fmean(earlier) - fmean(later) <= max(2 * standard_error, _MARGIN * abs(fmean(earlier))):

@@ -68,6 +68,7 @@ class Progress(BaseModel):
     identity: dict[str, Any]
     stream: dict[str, Any] = {}  # where each streamed source has come to
     suspect_rows: dict[str, Any] = {}  # the highest losses so far
+    learning_rate: float | None = None  # the peak, which the recipe does not give if it says auto
 
 
 class Checkpoints:
@@ -98,20 +99,20 @@ class Checkpoints:
     @contextmanager
     def writing(self, step: int) -> Iterator[Path]:
         """Yields a hidden folder to fill, which then becomes the step's checkpoint at once."""
+        self.remove(step)
         with staging.staged(self.path(step)) as partial:
             partial.mkdir(parents=True)
             yield partial
             staging.flush(partial)
-            self._remove(step)
             staging.move_in(partial, self.path(step))
 
     def keep_only(self, steps: Iterable[int | None]) -> None:
         """Deletes the checkpoints of all other steps, and whatever killed writes have left."""
         for step in set(self.steps()).difference(steps):
-            self._remove(step)
+            self.remove(step)
         staging.remove_leftovers(self.folder)
 
-    def _remove(self, step: int) -> None:
+    def remove(self, step: int) -> None:
         """Deletes a checkpoint, but for any file that is not as ftcli wrote it.
 
         A damaged file cannot be told from a file that was changed on purpose, so it is kept under another name.

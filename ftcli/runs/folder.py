@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,24 @@ class RunFolder:
 
     def model_manifest(self) -> Manifest:
         return manifest_of(self.model, Kind.MODEL)
+
+    def contender(self, rate: float) -> "RunFolder":
+        """Returns the folder in which the run trains at this rate, during a race of learning rates."""
+        return RunFolder(self.checkpoints.folder / f"rate-{rate:g}", self.warn)
+
+    def keep_contenders(self, rates: Iterable[float]) -> None:
+        """Deletes the folder of every other contender, but for any file that is not as ftcli wrote it."""
+        kept = {self.contender(rate).path for rate in rates}
+        for path in set(self.checkpoints.folder.glob("rate-*/")) - kept:
+            folder = RunFolder(path, self.warn)
+            if folder.manifest().files:
+                folder._remove_results()
+                folder.manifest().remove_folder()
+
+    def remove_race(self) -> None:
+        """Deletes what a race of learning rates has saved."""
+        self.keep_contenders([])
+        self.checkpoints.remove(0)
 
     def has_model(self) -> bool:
         return any(MODEL_FILE.fullmatch(path.name) for path in self.model.glob("*.safetensors"))
@@ -154,6 +172,7 @@ class RunFolder:
             kept = manifest.remove_folder()
             if kept:
                 self.warn(f"These files in {manifest.folder} are not ftcli's own, and stay: {listing(kept, 4)}")
+        self.remove_race()
         self.checkpoints.keep_only([])
         for emptied in (self.evaluations, self.trackers, self.checkpoints.folder):
             with suppress(OSError):

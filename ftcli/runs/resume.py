@@ -35,15 +35,15 @@ def with_pinned_defaults(recipe: Recipe, folder: RunFolder, request: Request) ->
         state = None if request.overwrite else folder.state()
         if not state:
             return recipe
-    earlier = state.identity.recipe
-    if recipe.optimizer.learning_rate is None and earlier.learning_rate == recipe.adamw_learning_rate:
-        # A run that began at AdamW's default rate keeps it, whatever its optimizer's default is now.
-        recipe = recipe.updated("optimizer", learning_rate=earlier.learning_rate)
-    return _with_commits_of(earlier, state.branch, _with_choices_of(earlier, recipe))
+    earlier = state.identity
+    return _with_commits_of(earlier.recipe, state.branch, _with_choices_of(earlier, recipe))
 
 
-def _with_choices_of(earlier: Recipe, recipe: Recipe) -> Recipe:
-    """Pins the defaults that have changed, and what the earlier run chose by the memory that it found."""
+def _with_choices_of(identity: Identity, recipe: Recipe) -> Recipe:
+    """Pins the defaults that may have changed, and what the earlier run chose by the memory that it found."""
+    earlier = identity.recipe
+    if recipe.optimizer.learning_rate is None:
+        recipe = recipe.updated("optimizer", learning_rate=identity.default_rate)
     if recipe.optimizer.compact == "auto":
         recipe = recipe.updated("optimizer", compact=earlier.optimizer.compact)
     return with_defaults_of(earlier, recipe)
@@ -72,7 +72,7 @@ def _with_commits_of(earlier: Recipe, branch: str | None, recipe: Recipe) -> Rec
 def _with_defaults_of_checkpoint(recipe: Recipe, checkpoint: Path) -> Recipe:
     """Pins the defaults by a checkpoint that has been taken out of its run's folder."""
     try:
-        return _with_choices_of(Identity.from_json(read_progress(checkpoint).identity).recipe, recipe)
+        return _with_choices_of(Identity.from_json(read_progress(checkpoint).identity), recipe)
     except DamagedError:  # which `choose_start` reports
         return recipe
 
@@ -109,7 +109,8 @@ def _start_from_latest_checkpoint(earlier: Identity, folder: RunFolder, observer
     if steps:
         fix = "Restore one from a copy, or start again with --overwrite."
         raise InputError(f"Every checkpoint in {folder.checkpoints.folder} is damaged.\n  {fix}")
-    observer.note("This run has no checkpoint, so it starts from the first step")
+    if earlier.recipe.optimizer.learning_rate != "auto":  # a race's contenders have their own checkpoints
+        observer.note("This run has no checkpoint, so it starts from the first step")
     return Start(earlier=earlier)
 
 

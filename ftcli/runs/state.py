@@ -7,6 +7,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from ftcli.data.stream_state import Seen, seen_in_stream, stream_counts
+from ftcli.disk import migrate
+from ftcli.optim.rate_race import RateRace
 from ftcli.recipe.pinning import stored_recipe
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.checkpoints import Progress
@@ -25,6 +27,7 @@ class Identity:
     tokens: str  # the digest of the tokenised rows
     steps: int
     warmup_steps: int
+    default_rate: float  # the learning rate when the recipe names none, as it was when the run began
     model_files: dict[str, Digests] = field(default_factory=dict)  # of each local model, by key
 
     def to_json(self) -> dict[str, Any]:
@@ -35,6 +38,7 @@ class Identity:
         """Reads an identity from what `to_json` returned, or from a run.json."""
         return cls(
             recipe=stored_recipe(stored["recipe"]),
+            default_rate=stored.get("default_rate") or migrate.default_rate(stored["recipe"]),
             fingerprints=stored["fingerprints"],
             tokens=stored["tokens"],
             steps=stored["steps"],
@@ -93,6 +97,8 @@ class RunState(DataFacts):
     failing_tools: list[str] = []  # a warning for each tool whose calls all failed, when it finished
     drift: float | None = None  # of the weights in model/ from the base, in nats a token
     suspect_rows: list[dict[str, Any]] = []  # each a results.SuspectRow
+    learning_rate: float | None = None  # the peak, once it is known
+    rate_race: RateRace | None = None  # under optimizer.learning_rate: auto
 
     # Which run this is; see Identity.
     recipe: dict[str, Any]
@@ -100,6 +106,7 @@ class RunState(DataFacts):
     tokens: str
     steps: int
     warmup_steps: int
+    default_rate: float | None = None
     model_files: dict[str, Digests] = {}
     branch: str | None = None  # the base model's revision, before it was pinned to a commit
     earlier_folders: list[str] = []  # where it was before it was moved or copied, which an edited recipe.yaml may name
@@ -124,6 +131,12 @@ class RunState(DataFacts):
     def identity(self) -> Identity:
         """Returns the stored recipe and fingerprints, to compare with another run's."""
         return Identity.from_json(dict(self))
+
+    @property
+    def peak_rate(self) -> float | None:
+        """Returns the peak learning rate, or None while a race has still to choose it."""
+        written = self.recipe["optimizer"]["learning_rate"]
+        return self.learning_rate if written == "auto" else float(written)
 
     @property
     def has_clean_evaluation(self) -> bool:

@@ -6,8 +6,9 @@ The base answers some general prompts before step 1. Its likeliest tokens at eac
 the base itself is not needed again. All other tokens count as one, which can only make the divergence smaller.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from ftcli.trainers.sft import CrossEntropy
 from ftcli.trainers.teachers import ListedTokens
 from ftcli.training.trainer import Term, Trainer
 
-FIRST_WEIGHT = 1.0
+_FIRST_WEIGHT = 1.0
 _FORWARD_KL = Distillation(beta=0, temperature=1, sft_weight=0)
 _AIM = 0.75  # of the limit, which leaves room for what happens between two measurements
 _CHANGES = 0.5, 4.0  # the least and the most that one measurement multiplies the weight by
@@ -50,7 +51,12 @@ class DriftLimit:
     base: ListedTokens
     measure: Callable[[], float]  # on the prompts that never train
     interval: int  # steps between two measurements
-    weight: float
+    weight: float = _FIRST_WEIGHT
+
+    def go_on_after(self, lines: Sequence[dict[str, Any]]) -> None:
+        """Takes the weight of the last step among these lines of metrics, as a run does that resumes there."""
+        weights = [line["drift_weight"] for line in lines if "drift_weight" in line]
+        self.weight = weights[-1] if weights else _FIRST_WEIGHT
 
     def plan(self, step: int) -> list[Term]:
         terms = self.trainer.plan(step)

@@ -6,17 +6,19 @@ Each time round, it asks the trainer for a step's terms, has the Stepper apply t
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ftcli.data.dataset import Dataset
 from ftcli.errors import FtcliError, TooLargeError, is_out_of_memory
 from ftcli.forward.transfer import Stopwatch
 from ftcli.observer import Observer
+from ftcli.optim.optimizers import set_head_rate
 from ftcli.optim.schedules import LearningRate
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.trainers import Trainer as Options
 from ftcli.recipe.values import seconds
+from ftcli.runs.history import History
 from ftcli.runs.state import RunState, Start
 from ftcli.training.reference import ReferenceCache
 from ftcli.training.run_writer import RunWriter
@@ -53,41 +55,60 @@ class Run:
     task_metrics: Callable[[int], Metrics] | None = None  # of the model's answers, after a step
     failing_tools: Callable[[], list[str]] = list
     measure_drift: Callable[[], float | None] = lambda: None
+    head_rate: float | None = None  # the peak rate of the output layer, if that has its own
+    pause_at: int | None = None  # a step after which it saves and stops, as a contender in a race of rates does
     _unlogged: _Started | None = None
+
+    @property
+    def history(self) -> History:
+        return self.writer.history
+
+    def at_rate(self, peak: float) -> "Run":
+        """Returns this run with another peak learning rate. The two share their model, so only one can train."""
+        self.writer.state = self.writer.state.updated(learning_rate=peak)
+        if self.head_rate:
+            set_head_rate(self.stepper.engine.optimizer, self.head_rate / peak)
+        return replace(self, rate=replace(self.rate, peak=peak))
 
     def train(self, start: Start) -> RunState:
         """Trains from `start` until the run finishes or is stopped, and returns what run.json then holds."""
         if start.checkpoint:  # the policy is the reference only until the checkpoint replaces its weights
             self.reference.fill(self.stepper.runner)
         step = self.writer.begin(start)
+        with self.under_way(), self.speed.watching():
+            return self._loop(step)
+
+    @contextmanager
+    def under_way(self) -> Iterator[None]:
+        """Completes the reference's scores, and from then on lets a signal wait for a save. It records a failure."""
         try:
             self.reference.fill(self.stepper.runner, lambda: self.writer.save_reference(self.reference))
             self.stop.patient = True
-            with self.speed.watching():
-                return self._loop(step)
+            yield
         except Exception:
             self.writer.fail()
             raise
 
     def _loop(self, step: int) -> RunState:
         """Evaluates and saves after `step`, takes the next step, and repeats. So a resumed run enters where it left."""
-        history = self.writer.history
+        history = self.history
         saved_at = time.monotonic()
         while True:
             signal, save = self._agree(step, saved_at)
             done = step == self.rate.total
-            if not signal and self._evaluate(step):  # a stop does not wait for an evaluation; the resumed run does it
+            if not signal and self.evaluate(step):  # a stop does not wait for an evaluation; the resumed run does it
                 signal, _ = self._agree(step, saved_at)
                 save = save or step == history.best_step()
-                done = done or history.stalled()
+                done = done or (history.stalled() and self.pause_at is None)
+            pauses = self.pause_at is not None and step >= self.pause_at
             # Only a constant schedule can be extended, which needs a checkpoint of the last step.
-            if signal or save or (step == self.rate.total and self.rate.schedule == Schedule.CONSTANT):
+            if signal or pauses or save or (step == self.rate.total and self.rate.schedule == Schedule.CONSTANT):
                 self._log_step()
                 self.writer.save_checkpoint(step)
                 saved_at = time.monotonic()
                 self.speed.restart()
-            if signal:
-                return self.writer.end("stopped", last_step=step, signal=signal)
+            if signal or pauses:
+                return self.writer.end("stopped", last_step=step, signal=signal or 0)
             if done:
                 self.stepper.runner.scorer.optimizations.replay.release()  # saving may need the memory
                 model_step = self.writer.save_model(step, self.measure_drift)
@@ -148,7 +169,7 @@ class Run:
         signals, dues = zip(*self.stepper.engine.ranks.gather((self.stop.number, is_due)), strict=True)
         return next(filter(None, signals), None), any(dues)
 
-    def _evaluate(self, step: int) -> bool:
+    def evaluate(self, step: int) -> bool:
         """Evaluates if that is due, and returns whether the step has an evaluation. A logged one is not run again."""
         every = self.options.eval_every
         assert not isinstance(every, str)  # epochs have been made steps

@@ -4,9 +4,9 @@ Every rank makes the same calls. Only the first rank writes, apart from the shar
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from ftcli.data.dataset import Dataset
@@ -45,7 +45,7 @@ class RunWriter:
     write_model: Callable[[RunState, History, int], None]  # writes model/ for a step; every rank calls it
     history: History
     observer: Observer
-    trackers: MetricsSink
+    trackers: MetricsSink | None
     samples: list[dict[str, Any]]  # to go with the next line of metrics
     dataset: Dataset
     suspects: SuspectRows
@@ -59,13 +59,16 @@ class RunWriter:
             self.history.lines = list(start.progress.history)
             self.suspects.load_state_dict(start.progress.suspect_rows)
             self.saved_step = start.progress.step
-            self.observer.note(f"Resuming after step {self.saved_step:,}, from {start.checkpoint}")
-        self._write(lambda: self._open_folder(start))
-        self.trackers.begin(self.history.lines)
+        self.open_folder(start)
+        if self.trackers:
+            self.trackers.begin(self.history.lines)
         return self.saved_step
 
-    def _open_folder(self, start: Start) -> None:
+    def open_folder(self, start: Start) -> None:
         """Writes the run's first files, copies in another folder's checkpoint, and deletes any later checkpoints."""
+        self._write(lambda: self._open_folder(start))
+
+    def _open_folder(self, start: Start) -> None:
         checkpoints = self.folder.checkpoints
         before = self.folder.state()
         self._note_stream(self.saved_step)
@@ -75,20 +78,45 @@ class RunWriter:
             places = {*before.earlier_folders, before.recipe["output_dir"]} - {self.state.recipe["output_dir"]}
             self.state = self.state.updated(earlier_folders=sorted(places))
         self.folder.begin(self.recipe_yaml, self.state, self.history.lines, start.replace)
-        if start.checkpoint and not checkpoints.holds(start.checkpoint):
+        if start.checkpoint and self.saved_step and not checkpoints.holds(start.checkpoint):
             checkpoints.adopt(start.checkpoint, self.saved_step)
             best = self.history.best_step()
             best_checkpoint = start.checkpoint.with_name(f"step-{best}")
             if best and best != self.saved_step and best_checkpoint.is_dir():
                 checkpoints.adopt(best_checkpoint, best)
         checkpoints.keep_only(step for step in checkpoints.steps() if step <= self.saved_step)
+        if start.checkpoint:
+            self.folder.remove_race()
+
+    def for_contender(self, rate: float) -> "RunWriter":
+        """Returns the writer of a contender in a race of rates. Trackers hear only of the winner, once it has won."""
+        folder = self.folder.contender(rate)
+        self._write(lambda: folder.path.mkdir(parents=True, exist_ok=True))
+        return replace(
+            self,
+            state=self.state.updated(rate_race=None),
+            folder=folder,
+            checkpointer=Checkpointer(self.engine, folder),
+            history=History(self.history.options.model_copy(update={"keep_checkpoints": 1}), []),
+            trackers=None,
+        )
+
+    def keep_contenders(self, rates: Iterable[float]) -> None:
+        """Deletes the folders of all other contenders."""
+        self._write(lambda: self.folder.keep_contenders(rates))
+
+    def update_state(self, **changes: Any) -> None:
+        """Sets these fields of run.json."""
+        self.state = self.state.updated(**changes)
+        self._write(lambda: self.folder.save_state(self.state))
 
     def log(self, line: dict[str, Any]) -> None:
         """Records a line of metrics with its samples. Raises if a checkpoint has failed in the background."""
         self.history.lines.append(line)
         self._write(lambda: self.folder.log(line, self.samples))
         self.samples.clear()
-        self.trackers.log(line)
+        if self.trackers:
+            self.trackers.log(line)
         self.checkpointer.check()
 
     def save_reference(self, reference: ReferenceCache) -> None:
@@ -106,14 +134,6 @@ class RunWriter:
         if data_state:  # using a checkpoint needs the stream's facts in run.json, even if the run is killed
             self.state = self.state.having_streamed(data_state)
             self._write(lambda: self.folder.save_state(self.state))
-        progress = Progress(
-            step=step,
-            loss_scale=(self.loss_scale.value, self.loss_scale.calm_steps),
-            history=self.history.lines,
-            identity=self.state.identity.to_json(),
-            stream=data_state,
-            suspect_rows=self.suspects.state_dict(),
-        )
         checkpoints = self.folder.checkpoints
         keep = self.history.options.keep_checkpoints
         best = self.history.best_step()
@@ -121,8 +141,24 @@ class RunWriter:
         def remove_older() -> None:
             self._write(lambda: checkpoints.keep_only([*checkpoints.steps()[:keep], best]))
 
-        self.checkpointer.save(progress, remove_older, by_first_rank)
+        self.checkpointer.save(self._progress(step), remove_older, by_first_rank)
         self.saved_step = step
+
+    def save_checkpoint_zero(self) -> None:
+        """Saves the weights from before the first step, to which a race of rates goes back for each contender."""
+        self.checkpointer.save(self._progress(0), lambda: None, by_first_rank=False)
+        self.checkpointer.finish()
+
+    def _progress(self, step: int) -> Progress:
+        return Progress(
+            step=step,
+            loss_scale=(self.loss_scale.value, self.loss_scale.calm_steps),
+            history=self.history.lines,
+            identity=self.state.identity.to_json(),
+            stream=self.dataset.state_dict(step),
+            suspect_rows=self.suspects.state_dict(),
+            learning_rate=self.state.learning_rate,
+        )
 
     def _note_stream(self, step: int) -> None:
         self.state = self.state.having_streamed(self.dataset.state_dict(step))
@@ -170,7 +206,8 @@ class RunWriter:
     def end(self, status: Status, last_step: int, **facts: int | list[str]) -> RunState:
         """Records in run.json how the run ended, and returns its contents. `facts` are further fields to set."""
         self.checkpointer.finish()
-        self._note_stream(last_step)
+        if last_step:  # a run that is stopped in a race of rates is at step 0, and its contender has read further
+            self._note_stream(last_step)
         state = self.state.updated(status=status, last_step=last_step, **facts)
         self._write(lambda: self.folder.save_state(state))
         self.engine.ranks.gather(None)  # no rank leaves, and so has the rest killed, while the first still writes

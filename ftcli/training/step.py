@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ftcli.engines.base import Engine
-from ftcli.errors import RunError, listing
+from ftcli.errors import NotFiniteError, listing
 from ftcli.forward.transfer import Download
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.training.runner import ModelRunner
@@ -166,10 +166,10 @@ def _require_finite_loss(step: int, totals: Totals) -> None:
         raise _not_finite(f"Step {step}: the loss", totals.non_finite)
 
 
-def _gradient_error(step: int, terms: Sequence[Term]) -> RunError:
+def _gradient_error(step: int, terms: Sequence[Term]) -> NotFiniteError:
     return _not_finite(f"Step {step}: the gradient", [example.source for term in terms for example in term.examples])
 
 
-def _not_finite(what: str, sources: list[str], outcome: str = "No such update was applied. ") -> RunError:
+def _not_finite(what: str, sources: list[str], outcome: str = "No such update was applied. ") -> NotFiniteError:
     fix = f"{outcome}Lower optimizer.learning_rate, use bf16 or fp32, or look at these records."
-    return RunError(f"{what} is not finite, on {listing(list(dict.fromkeys(sources)), 16)}.\n  {fix}")
+    return NotFiniteError(f"{what} is not finite, on {listing(list(dict.fromkeys(sources)), 16)}.\n  {fix}")

@@ -248,8 +248,14 @@ MOVED = {"adamw-full": ("untied", ADAMW, PLAIN), "muon_clip-resumed": ("untied",
 DIVERGING = ("untied", ["optimizer={type: sgd, learning_rate: 1e38, max_grad_norm: null}"], ["ddp", "zero2", *SHARDED])
 STILL = ("untied", ["optimizer.learning_rate=0", "trainer.precision=bf16", "trainer.max_steps=1"], ["zero2", "zero3"])
 HALVING = ["optimizer={type: muon_clip, learning_rate: 0}", "data.train=FOLDER/ab.jsonl", "trainer.max_steps=2"]
-ALL = CASES | HALF | RESUMED | {"diverging": DIVERGING, "still": STILL, "halving": ("peaked", HALVING, PLAIN)}
-CHECKED = {*RESUMED, *OPTIMIZERS, *(f"{trainer}-lora" for trainer in TRAINERS)} - {"adamw-full", "muon_clip"}
+AUTO = [*ADAMW, "optimizer.learning_rate=auto"]
+RACED = {
+    "auto-lora": ("tied", AUTO + LORA, ["ddp", "zero1", "fsdp"]),
+    "auto-full": ("untied", AUTO, ["zero2", "zero3"]),
+    "auto-head": ("encoder", [*AUTO, *CLASSIFY, "optimizer.head_learning_rate=0.01"], ["zero3-offload"]),
+}
+ALL = CASES | HALF | RESUMED | RACED | {"diverging": DIVERGING, "still": STILL, "halving": ("peaked", HALVING, PLAIN)}
+CHECKED = {*RESUMED, *RACED, *OPTIMIZERS, *(f"{trainer}-lora" for trainer in TRAINERS)} - {"adamw-full", "muon_clip"}
 CHECKED |= {
     "streamed",
     "recompute-full",
@@ -350,7 +356,8 @@ def runs(tmp_path_factory, request):
 
 def all_cases(runs):
     runs.alone("sft-lora-tied")  # which another case goes on from
-    cases = [runs.case(name, engine, engine, fails=name == "diverging") for name, engine in pairs(ALL)]
+    cases = [runs.case(name, engine, engine, stop_after=1) for name, engine in pairs(RACED)]  # within the race
+    cases += [runs.case(name, engine, engine, fails=name == "diverging") for name, engine in pairs(ALL)]
     for name, engine in pairs(RESUMED):
         uses = ("resumed", "handed") if (name, engine) in pairs(MOVED) else ("resumed",)
         cases += [runs.case(name, engine, f"{engine}-{use}", stop_after=2) for use in uses]
@@ -388,6 +395,17 @@ def test_two_ranks_give_one_processs_losses_norms_and_weights(runs, name, engine
     ]
     assert layouts[0] == layouts[1]
     assert not [text for text in runs.reports(name, engine)[0]["warnings"] if "differ" in text or "it fails" in text]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "engine"), pairs(RACED))
+def test_two_ranks_that_stop_and_resume_run_the_same_race_of_rates_as_one_process(runs, name, engine, monkeypatch):
+    rank_worker.shorten_races(monkeypatch.setattr)
+    assert_close(runs.result(name, engine), runs.alone(name), 1e-5)
+    ours, alone = (json.loads(Path(runs.folder, "runs", name, o, "run.json").read_text()) for o in (engine, "alone"))
+    assert ours["learning_rate"] == alone["learning_rate"] and len(alone["rate_race"]["contenders"]) >= 3
+    for found, expected in zip(ours["rate_race"]["contenders"], alone["rate_race"]["contenders"], strict=True):
+        assert found == expected | {"losses": pytest.approx(expected["losses"], rel=1e-5)}
 
 
 def test_when_one_rank_runs_out_of_memory_both_go_on_with_less(runs):

@@ -14,7 +14,7 @@ from toys import END, EOS, assert_same_tensors, example, save_model, stock_loss,
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
-from ftcli.build import run as run_builder
+from ftcli.build import policy as policy_builder
 from tests.forward.test_families import assert_matches_stock, checked, faults, with_lora
 from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
 
@@ -203,8 +203,8 @@ def test_grpos_reference_is_the_starting_model_whatever_the_adapter_trains(proje
 
 
 def test_a_frozen_base_stays_in_half_precision(project, monkeypatch):
-    made, policy = [], run_builder.build_policy
-    monkeypatch.setattr(run_builder, "build_policy", lambda *given: made.append(policy(*given)) or made[0])
+    made, policy = [], policy_builder.build_policy
+    monkeypatch.setattr(policy_builder, "build_policy", lambda *given: made.append(policy(*given)) or made[0])
     project.run("train", "trainer.precision=bf16", "adapter.modules_to_save=[norm]", "adapter.dora=true")
     kinds = {(p.requires_grad, p.dtype) for p in made[0][0].parameters()}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}

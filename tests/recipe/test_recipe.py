@@ -135,13 +135,13 @@ def test_the_schema_decides_what_a_scalar_means(load):
     text = HEAD.replace("owner/model", "{name: a/b, revision: 0012345}")
     recipe = load(text + "  system: no\n  shuffle: no\n  eval: 5e-2\noptimizer: {learning_rate: 1e-4, warmup: 1}")
     assert (recipe.base_model.revision, recipe.data.system, recipe.data.shuffle) == ("0012345", "no", False)
-    assert (recipe.learning_rate, recipe.data.eval.hold_out) == (1e-4, 0.05)
+    assert (recipe.optimizer.learning_rate, recipe.data.eval.hold_out) == (1e-4, 0.05)
     assert type(recipe.optimizer.warmup) is int
 
 
 def test_an_empty_section_has_its_defaults(load):
     recipe = load(HEAD + "adapter:\ntrainer:\npreprocessing:\n")
-    assert (recipe.adapter.r, recipe.learning_rate, load(HEAD).learning_rate) == (16, 2e-4, 1e-5)
+    assert (recipe.adapter.r, recipe.trainer.type, load(HEAD).adapter) == (16, "sft", None)
 
 
 def test_anchors_and_merge_keys(load):

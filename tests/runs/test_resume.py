@@ -16,10 +16,8 @@ from filelock import FileLock
 from safetensors.torch import load_file
 from toys import save_model, tiny_model
 
-from ftcli import validate
 from ftcli.cli.progress import Display
 from ftcli.recipe.load import load_recipe
-from ftcli.recipe.optimizers import Orthogonal
 from ftcli.runs import checkpoints
 from ftcli.runs.folder import RunFolder
 from ftcli.runs.resume import Request, with_pinned_defaults
@@ -158,14 +156,16 @@ def test_a_run_keeps_the_hub_commit_that_it_began_with(project, stop):
         assert with_pinned_defaults(recipe, folder, Request()).base_model.revision == used
 
 
-def test_a_muon_run_keeps_the_default_rate_that_it_began_with(project, stop, monkeypatch):
+def test_a_run_keeps_the_default_rate_that_it_began_with(project, stop, monkeypatch):
     project.recipe["optimizer"] = {"type": "muon"}
-    assert validate(project.save()).learning_rate == 6e-4
-    with monkeypatch.context() as first_release:
-        first_release.setattr(Orthogonal, "times_adamw_rate", 1)
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("ftcli.build.config.default_rate", lambda *_: 3e-4)
         stop(2)
+    stop(3)
+    shutil.copytree(project.output / "checkpoints/step-3", "alone/checkpoints/step-3")
     project.run("train")
-    assert result(project) == unbroken(project, "optimizer.learning_rate=2e-4")
+    project.run("train", "--resume-from", "alone/checkpoints/step-3", "output_dir=moved")
+    assert result(project) == result(project, "moved") == unbroken(project, "optimizer.learning_rate=3e-4")
 
 
 def test_overwrite_never_deletes_the_checkpoint_that_it_resumes_from(project, stop):

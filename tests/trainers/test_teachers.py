@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from vllm_stand_in import Vllm
 
 from ftcli.build import teacher as building
-from ftcli.build.model import build_policy
+from ftcli.build.model import load_base
 from ftcli.data.encode.tokens import Tokens
 from ftcli.forward.head import chunks
 from ftcli.forward.head.readouts import Distillation
@@ -192,10 +192,10 @@ def test_a_stored_teacher_with_every_token_is_the_local_one_and_is_gone_when_the
 
     def loading(*arguments):
         assert [model() for model in teachers] == [None]
-        return build_policy(*arguments)
+        return load_base(*arguments)
 
     monkeypatch.setattr(building, "top_k_of", scoring)
-    monkeypatch.setattr("ftcli.build.run.build_policy", loading)
+    monkeypatch.setattr("ftcli.build.run.load_base", loading)
     project.run("train", "trainer.teacher_stored=true", EVERY_TOKEN, "output_dir=stored")
     assert_same_step(project, "stored")
     weights = json.loads((project.folder / "stored/run.json").read_text())["memory"]["weights"]

@@ -38,9 +38,12 @@ from ftcli.data.records import DataError
 from ftcli.errors import InputError
 from ftcli.masking import masked
 from ftcli.observer import Observer
+from ftcli.optim.rate_race import rounds_of
+from ftcli.optim.schedules import in_steps
 from ftcli.recipe.data import Columns, Source, Task
 from ftcli.recipe.document import RecipeError
 from ftcli.recipe.machine import nvidia_gpus
+from ftcli.recipe.optimizers import AdamW
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -114,9 +117,11 @@ def _lines(
     """Yields the lines of the recipe that will be at `path`."""
     has_images = survey.has_images(columns, TASKS[trainer]) or "images" in columns
     if earlier:
-        yield from _continued_model_lines(earlier, path)
+        model_lines = list(_continued_model_lines(earlier, path))
     else:
-        yield from _model_lines(flags.base_model, trainer, has_images, path)
+        model_lines = list(_model_lines(flags.base_model, trainer, has_images, path))
+    has_adapter = any(line.startswith("adapter:") for line in model_lines)
+    yield from model_lines
     yield from _data_lines(survey, trainer, columns, path)
     if earlier:
         yield from earlier.preprocessing(has_images)
@@ -151,8 +156,18 @@ def _lines(
         yield "optimizer:"
         yield _commented(f"  learning_rate: {learning_rate:g}", "for this model's width; a wider model needs less")
         yield _commented(f"  head_learning_rate: {HEAD_RATE:g}", "the head starts new, so it has further to go")
+    elif has_adapter and trainer not in ("gkd", "grpo") and _repays_a_race(survey.count, epochs, batch_size):
+        yield "optimizer:"
+        yield _commented("  learning_rate: auto", "races several early in the run; a number skips that")
     if nvidia_gpus():
         yield _commented("engine: {device: cuda}", "an error, not a slow run, if the GPU cannot be used")
+
+
+def _repays_a_race(rows: int, epochs: int, batch_size: int) -> bool:
+    """Returns whether the run is long enough for `learning_rate: auto`, even if some rows are held out or dropped."""
+    epoch = int(0.9 * rows / batch_size)
+    steps = epochs * epoch
+    return bool(rounds_of(steps, epoch, in_steps(AdamW().warmup, steps)))
 
 
 def _check(flags: InitFlags) -> None:

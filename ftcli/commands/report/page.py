@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from ftcli.data.inputs import input_files, is_among
 from ftcli.disk.manifest import is_our_page, sealed
 from ftcli.disk.staging import write_file
 from ftcli.errors import InputError, first_line
+from ftcli.optim.rate_race import Contender
 from ftcli.recipe.load import flattened
 from ftcli.recipe.locations import relocated
 from ftcli.results import Sweep
@@ -39,6 +41,7 @@ BOTTOM = 196
 _MAX_POINTS = 400
 Point = tuple[float, float]
 _SAMPLES = 8
+_RACE_STEPS_IN_A_POINT = 4
 _LAST = ("grad_norm", "learning_rate", "tokens_per_second", "matrix_share", "idle_share")
 _UNCHARTED = ("split", "step", "seconds", "scored_tokens", "computed_tokens", "perplexity", "on_policy")
 
@@ -114,6 +117,25 @@ class Run:
     @property
     def advice(self) -> list[str]:
         return advice_on(self.state, self.history)
+
+    @property
+    def contenders(self) -> list[Contender]:
+        """Returns the contenders of any race of learning rates, from the lowest rate up."""
+        race = self.state.rate_race
+        return sorted(race.contenders, key=attrgetter("rate")) if race else []
+
+    @property
+    def race_chart(self) -> Chart | None:
+        """Returns the chart of the contenders' losses. A series' `run` is its place among the contenders."""
+        series = [
+            Series(place, "train", _averaged(list(enumerate(contender.losses, 1)), _RACE_STEPS_IN_A_POINT))
+            for place, contender in enumerate(self.contenders)
+            if contender.losses
+        ]
+        if not series:
+            return None
+        drawn = chart("loss on new rows", series)
+        return drawn._replace(averaged=drawn.averaged * _RACE_STEPS_IN_A_POINT)
 
 
 def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool, sweep: Sweep | None = None) -> Path:

@@ -26,6 +26,7 @@ class SweepState(BaseModel):
     format_version: int = FORMAT_VERSION
     varied: dict[str, Any]
     searched_by: str | None  # the metric that Optuna's trials were chosen by; None for a grid
+    has_constant_default_rates: bool = True  # as the releases before this field had; see migrate.default_rate
     trials: list[dict[str, Any]] = []
     ranked_by: str | None = None  # the metric of the trials' values
     ranked_from: Fingerprint = {}  # what those values were computed from

@@ -4,6 +4,7 @@ import json
 import signal
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,9 +17,10 @@ from ftcli.commands.report.page import write_page
 from ftcli.commands.sweep.folder import BEST, SweepFolder, SweepState
 from ftcli.commands.sweep.ranking import rank, ranking_fingerprint, require_rows_to_rank_on
 from ftcli.commands.sweep.space import Settings, Space, space_of
-from ftcli.commands.sweep.trials import Slot, TrialProcess, slots_for
+from ftcli.commands.sweep.trials import Slot, TrialRunner, slots_for
 from ftcli.commands.train import changes_to
 from ftcli.data.checks import checked_recipe
+from ftcli.disk import migrate
 from ftcli.errors import InputError, RunError, did_you_mean
 from ftcli.observer import Observer
 from ftcli.recipe.data import Task
@@ -72,7 +74,8 @@ def sweep(path: Path, words: Sequence[str], request: Request, stop: StopRequest,
         require_rows_to_rank_on(recipes, observer)
     with folder.claimed():
         varied = {key: list(values) for key, values in space.shown.items()}
-        state = folder.resumed(SweepState(varied=varied, searched_by=metric if request.trials else None))
+        searched_by = metric if request.trials else None
+        state = folder.resumed(SweepState(varied=varied, searched_by=searched_by, has_constant_default_rates=False))
         sweeper = _Sweeper(path, space, metric, request.trials, folder, state, stop, observer)
         sweeper.run_trials(slots_for(recipe, request.parallel))
         if stop.number:
@@ -168,53 +171,71 @@ class _Sweeper:
 
     def run_trials(self, slots: list[Slot]) -> None:
         """Runs trials, one in each slot, until none is left or a signal comes. KeyboardInterrupt counts as one."""
-        running: dict[int, TrialProcess] = {}
+        runners = list(map(TrialRunner, slots))
+        running: dict[int, TrialRunner] = {}
         self.stop.patient = True
         try:
-            while self._advance(running, slots):
+            while self._advance(running, runners):
                 time.sleep(_POLL_EVERY)
         except KeyboardInterrupt:
             self.stop.number = signal.SIGINT
         finally:
-            for process in running.values():
-                process.stop()
-            for process in running.values():
-                process.result()
+            for runner in running.values():
+                runner.stop()
+            for runner in running.values():
+                runner.result()
+            for runner in runners:
+                runner.end_process()
             self.stop.patient = False
 
-    def _advance(self, running: dict[int, TrialProcess], free: list[Slot]) -> bool:
+    def _advance(self, running: dict[int, TrialRunner], runners: list[TrialRunner]) -> bool:
         """Looks at the running trials and starts others. Returns whether to go on."""
-        for number, process in list(running.items()):
+        for number, runner in list(running.items()):
             trial = self.trials[number - 1]
-            has_ended = process.has_ended()
+            has_ended = runner.has_ended()
             is_poor = self._is_poor(trial)
             if has_ended:
-                free.append(running.pop(number).slot)
-                self._end(trial, process.result(), is_poor)
+                self._end(trial, running.pop(number).result(), is_poor)
             elif is_poor:
-                process.stop()
-        while free and not self.stop.number:
-            waiting = self._next(running)
+                runner.stop()
+        for runner in runners:
+            if runner in running.values() or self.stop.number:
+                continue
+            waiting = self._next(running, runner.settings)
             if waiting is None:
-                break
+                runner.end_process()
+                continue
             self.folder.save(self.state, self.trials)
             self.observer.note(f"Trial {waiting['number']}: {_shown(waiting['settings'])}")
-            log = self.folder.log(waiting["number"])
-            running[waiting["number"]] = TrialProcess(self.path, self._overrides(waiting), free.pop(0), log)
+            runner.start(waiting["settings"], self.path, self._overrides(waiting), self.folder.log(waiting["number"]))
+            running[waiting["number"]] = runner
         return bool(running) and not self.stop.number
 
-    def _next(self, running: dict[int, TrialProcess]) -> TrialResult | None:
-        """Returns a trial that is waiting, or else a new trial from Optuna, or None if all have started."""
-        for trial in self.trials:
-            if trial["status"] == "waiting" and trial["number"] not in running:
-                return trial
+    def _next(self, running: dict[int, TrialRunner], loaded: Settings) -> TrialResult | None:
+        """Returns a trial that is waiting, or else a new trial from Optuna, or None if all have started.
+
+        Of the waiting trials, it takes the first that can use most of what a trial with the `loaded` settings has left.
+        """
+        waiting = [trial for trial in self.trials if trial["status"] == "waiting" and trial["number"] not in running]
+        if waiting:
+            return min(waiting, key=lambda trial: _rebuilding(loaded, trial["settings"]))
         if self.search and len(self.trials) < (self.count or 0):
             return self._add(self.search.suggest(self.trials))
         return None
 
+    def _settings(self, trial: TrialResult) -> list[str]:
+        """Returns the overrides that give a trial its settings, and the default rate with which the sweep began."""
+        overrides = self.space.overrides(trial["settings"])
+        if self.state.has_constant_default_rates:
+            with suppress(InputError):  # the trial will fail, and say why
+                recipe = load_recipe(self.path, overrides)
+                if recipe.optimizer.learning_rate is None:
+                    overrides.append(f"optimizer.learning_rate={migrate.default_rate(recipe.model_dump())}")
+        return overrides
+
     def _overrides(self, trial: TrialResult) -> list[str]:
         """Returns a trial's overrides, with what Optuna needs of a run: its metric, at several evaluations."""
-        overrides = [*self.space.overrides(trial["settings"]), f"output_dir={trial['run']}"]
+        overrides = [*self._settings(trial), f"output_dir={trial['run']}"]
         try:
             recipe = load_recipe(self.path, overrides)
         except InputError:  # the trial will fail, and say why
@@ -286,7 +307,7 @@ class _Sweeper:
             self.folder.save(self.state, self.trials)
         sign = 1 if self.metric in LOWER_IS_BETTER else -1
         finished.sort(key=lambda trial: sign * trial["value"]["value"])
-        recipe = without_credentials(load_recipe(self.path, self.space.overrides(finished[0]["settings"])))
+        recipe = without_credentials(load_recipe(self.path, self._settings(finished[0])))
         written = recipe.model_dump(mode="json", exclude_defaults=True, exclude={"output_dir"})
         text = yaml.safe_dump(written, sort_keys=False, allow_unicode=True, width=120)
         self.folder.write(BEST, f"# The best by {self.metric}: {_shown(finished[0]['settings'])}\n{text}")
@@ -301,6 +322,14 @@ class _Sweeper:
         runs = [Path(trial["run"]) for trial in result["trials"] if _run_of(trial).state()]
         write_page(runs, self.folder.report, overwrite=False, sweep=result)
         return result
+
+
+def _rebuilding(loaded: Settings, settings: Settings) -> int:
+    """Returns what a trial must build after one of the `loaded` settings: 0 nothing, 1 its adapter, 2 everything."""
+    sections = {key.partition(".")[0] for key, value in loaded.items() if settings[key] != value}
+    if sections <= {"optimizer"}:
+        return 0
+    return 1 if sections <= {"optimizer", "adapter"} else 2
 
 
 def _run_of(trial: TrialResult) -> RunFolder:

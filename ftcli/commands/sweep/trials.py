@@ -1,19 +1,20 @@
-"""Runs trials as `ftcli train` commands, which share no devices."""
+"""Runs trials as `ftcli train` would, in processes that share no devices."""
 
-import json
+import math
 import os
 import signal
-import subprocess
-import tempfile
-from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ftcli.commands.sweep.space import Settings
 from ftcli.engines.devices import device_type, process_count
-from ftcli.engines.launch import FOLLOWS, train_command
 from ftcli.errors import InputError
 from ftcli.recipe.schema import Recipe
+from ftcli.worker import Worker, WorkerError
 
+_HOST = "ftcli.cli.trial_host:TrialHost"
 Slot = dict[str, str]  # the environment variables that give a trial its devices
 
 
@@ -36,40 +37,53 @@ def slots_for(recipe: Recipe, parallel: int | None) -> list[Slot]:
     return slots[:parallel]
 
 
-class TrialProcess:
-    """This is a running `ftcli train`, which ends if the sweep's process does.
+class TrialRunner:
+    """Trains one slot's trials, one at a time, in a process that ends if the sweep's does.
 
-    It is in a separate session, so it gets signals only from here.
+    The process stays for the next trial, which may then use the model that it has loaded. It is in a separate session,
+    so it gets signals only from here.
     """
 
-    def __init__(self, recipe: Path, overrides: Sequence[str], slot: Slot, log: Path) -> None:
-        self.slot = slot
-        self.is_stopping = False
-        self._stdout = tempfile.TemporaryFile()  # noqa: SIM115 (`result` closes it)
-        command = train_command([str(recipe), *overrides])
-        environment = os.environ | slot | {FOLLOWS: "1"}
-        with log.open("ab") as errors:
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=self._stdout,
-                stderr=errors,
-                env=environment,
-                start_new_session=True,
-            )
+    def __init__(self, slot: Slot) -> None:
+        self.settings: Settings = {}  # of its latest trial
+        self._slot = slot
+        self._worker: Worker | None = None
+        self._thread = ThreadPoolExecutor(1)
+        self._call: Future[dict[str, Any]] = Future()
+        self._is_stopping = False
+
+    def start(self, settings: Settings, recipe: Path, overrides: list[str], log: Path) -> None:
+        """Starts a trial. What it prints is added to `log`."""
+        self.settings = settings
+        self._is_stopping = False
+        if self._worker is None:
+            with log.open("ab") as messages:
+                self._worker = Worker.start(_HOST, os.environ | self._slot, messages)
+        self._call = self._thread.submit(self._worker.call, "train", recipe, overrides, log, timeout=math.inf)
 
     def has_ended(self) -> bool:
-        return self._process.poll() is not None
+        return self._call.done()
 
     def stop(self) -> None:
-        """Asks the trial to save and exit. Only the first call signals it, as a second signal ends it at once."""
-        if not self.is_stopping:
-            self.is_stopping = True
-            self._process.send_signal(signal.SIGTERM)
+        """Asks the trial to save and end. Only the first call signals it, as a second signal ends it at once."""
+        if self._worker and not self._is_stopping and not self.has_ended():
+            self._is_stopping = True
+            with suppress(ProcessLookupError):
+                os.kill(self._worker.pid, signal.SIGTERM)
 
     def result(self) -> dict[str, Any]:
         """Waits for the trial to end. Returns what `train --json` printed, or an error in the same form."""
-        status = self._process.wait()
-        with self._process, self._stdout as stdout:
-            stdout.seek(0)
-            return json.loads(stdout.read() or "{}") or {"error": f"Training ended with status {status}."}
+        try:
+            result = self._call.result()
+        except WorkerError as error:
+            result = {"error": f"Training {error}"}
+        # A failure may have left the process unsound, and a signal that came as the trial finished may yet end it.
+        if "error" in result or (self._is_stopping and result.get("status") != "stopped"):
+            self.end_process()
+        return result
+
+    def end_process(self) -> None:
+        """Ends the process, and so frees its devices. A later trial gets a new one."""
+        if self._worker:
+            self._worker.close()
+        self._worker = None
