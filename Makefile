@@ -15,7 +15,7 @@ TEMPLATES_VERSION := 0.3.38
 # It is not run. A test compares our requests with its source.
 VLLM_VERSION := 0.35.0
 
-.PHONY: install servers demo test test-all test-oldest test-simulated lint generated bench
+.PHONY: install servers demo test test-all test-oldest test-simulated lint docs generated bench
 
 install: $(READY)
 
@@ -92,11 +92,16 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The manual as a searchable site, in site/. A broken link or a page outside the menu fails the build.
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+
 bench: $(READY)
 	$(BIN)/python -m benchmarks.peers $(or $(DATA),$(error Give the data folder, as in make bench DATA=path)) $(ARGS)
 
 generated: $(READY)
 	$(BIN)/ftcli schema > schemas/recipe.schema.json
-	$(BIN)/ftcli schema --markdown > docs/keys.md
-	$(BIN)/python tests/compatibility_table.py > docs/compatibility.md
-	$(BIN)/python tests/optimization_table.py > docs/optimizations.md
+	$(BIN)/ftcli schema --markdown > docs/reference/keys.md
+	$(BIN)/python tests/command_table.py > docs/reference/commands.md
+	$(BIN)/python tests/compatibility_table.py > docs/reference/compatibility.md
+	$(BIN)/python tests/optimization_table.py > docs/reference/optimizations.md

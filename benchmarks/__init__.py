@@ -1,1 +1,1 @@
-"""Speed and memory. docs/measurements.md and docs/performance.md have the commands."""
+"""Speed and memory. docs/results/measurements.md and docs/results/performance.md have the commands."""

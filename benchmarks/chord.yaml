@@ -1,4 +1,4 @@
-# A task at which the model starts with no reward. trainer.chord=null gives plain grpo. See docs/measurements.md.
+# A task at which the model starts with no reward. trainer.chord=null gives plain grpo. See docs/results/measurements.md.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 adapter: {type: lora, r: 16}
 data:

@@ -1,4 +1,4 @@
-# Run it on GSM8K's files: see docs/measurements.md.
+# Run it on GSM8K's files: see docs/results/measurements.md.
 base_model: HuggingFaceTB/SmolLM2-135M
 data:
   train: train.jsonl

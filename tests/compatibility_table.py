@@ -1,4 +1,4 @@
-"""Prints docs/compatibility.md. `make generated` runs it."""
+"""Prints docs/reference/compatibility.md. `make generated` runs it."""
 
 from collections import Counter
 

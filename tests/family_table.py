@@ -1,6 +1,6 @@
 """Trains, samples from and exports a tiny model of each family, and compares each with stock transformers and peft.
 
-PYTHONPATH=tests python tests/family_table.py           rewrites the table in docs/families.md
+PYTHONPATH=tests python tests/family_table.py           rewrites the table in docs/reference/families.md
 PYTHONPATH=tests python tests/family_table.py NAME...   prints those families' rows
 """
 
@@ -31,7 +31,7 @@ from ftcli.model.structure import expert_weights
 from ftcli.recipe.trainers import Sft
 from ftcli.training.step import Stepper
 
-PAGE = Path(__file__).parent.parent / "docs/families.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/families.md"
 HEAD = ["Family", "Path", "Sampler", "Training", "Sampling", "Export", "Muon", "MuonClip", "Reward"]
 PATHS = {"tree": "tree", "shared": "shared rows", "padded": "padded", "single": "single rows"}
 SAMPLERS = {"sample_with_cache": "ftcli", "sample_with_generate": "generate", "sample_without_cache": "no cache"}

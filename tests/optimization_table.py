@@ -1,4 +1,4 @@
-"""Prints docs/optimizations.md. `make generated` runs it."""
+"""Prints docs/reference/optimizations.md. `make generated` runs it."""
 
 from ftcli.build.forward import optimization_table
 from ftcli.extensions.hybrid import Hybrid

@@ -18,7 +18,7 @@ def require_sources(data: Path) -> None:
     """Exits unless the data folder has every file that the benchmark reads."""
     missing = [source for source in SOURCES if not (data / source).is_file()]
     if missing:
-        sys.exit(f"{data} lacks {', '.join(missing)}.\n  docs/gpu-benchmark.md says what each file holds.")
+        sys.exit(f"{data} lacks {', '.join(missing)}.\n  docs/results/gpu-benchmark.md says what each file holds.")
 
 
 def project_files() -> list[str]:

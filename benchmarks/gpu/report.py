@@ -13,7 +13,7 @@ from benchmarks.gpu.results import Results
 from benchmarks.gpu.scheduler import Result, Status
 from benchmarks.gpu.stages import Stage
 
-PAGE = PROJECT / "docs/gpu-benchmark.md"
+PAGE = PROJECT / "docs/results/gpu-benchmark.md"
 _TABLES = re.compile(r"(?<=<!-- tables -->\n).*(?=<!-- end of tables -->)", re.DOTALL)
 _TOOL_NAMES = {"ftcli": "ftcli", **VARIANTS, "unsloth": "Unsloth", "trl": "TRL"}
 _KINDS = ("products", "attention", "copies", "other")  # of kernels

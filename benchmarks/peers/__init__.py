@@ -1,1 +1,1 @@
-"""ftcli against its peers, on the same model and rows. See docs/performance.md."""
+"""ftcli against its peers, on the same model and rows. See docs/results/performance.md."""

@@ -7,7 +7,7 @@ update, on rows that it has not yet seen, so judging costs no pass.
     round 2   the leader, and the rate below it
 
 The rate below goes on even if it came third, because a short race favours rates that are too high: they learn first,
-and may break down later. docs/measurements.md has the evidence.
+and may break down later. docs/results/measurements.md has the evidence.
 """
 
 import math

@@ -3,7 +3,7 @@
 Most features show in the recipe's keys or in a local model's config, so `validate` refuses them. Code that finds a
 feature later, in the data or the loaded model, passes it to `require_compatible`.
 
-docs/compatibility.md is generated from the table by `make generated`.
+docs/reference/compatibility.md is generated from the table by `make generated`.
 """
 
 import json

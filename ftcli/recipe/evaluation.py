@@ -38,7 +38,7 @@ class BuiltIn(Section):
     """Names one of ftcli's metrics, a family of them, or auto for those that suit the data."""
 
     type: Literal[("auto", *FAMILIES, *FAMILY_OF)]  # type: ignore[valid-type]
-    """The kind of metric; see docs/evaluating.md."""
+    """The kind of metric; see docs/how-to/evaluating.md."""
 
 
 class Function(Section):

@@ -127,7 +127,7 @@ def _describe(form: Node) -> str:
 
 
 def reference() -> str:
-    """Returns docs/keys.md, which has a table of every key."""
+    """Returns docs/reference/keys.md, which has a table of every key."""
     return _HEAD + "".join(_row(key) for key in _keys() if not _repeats(key))
 
 

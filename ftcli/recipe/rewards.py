@@ -50,7 +50,7 @@ class Math(_Computed):
     """Rewards an answer that is mathematically equal to the right one."""
 
     type: Literal["math"]
-    """The kind of reward; see docs/sampling.md."""
+    """The kind of reward; see docs/how-to/sampling.md."""
 
 
 class ExactMatch(_Computed):

@@ -38,7 +38,7 @@ class TrainingSampling(Sampling):
     """Says how samples are drawn in training, and whether ftcli or a vLLM server draws them."""
 
     engine: SamplingEngine = SamplingEngine.FTCLI
-    """ftcli samples in the training processes. vllm uses a server, and needs url or gpus; see docs/vllm.md."""
+    """ftcli samples in the training processes. vllm uses a server, and needs url or gpus; see docs/how-to/vllm.md."""
     url: WebAddress | None = None
     """For vllm: a server that is running, such as http://localhost:8000. Its weights are replaced."""
     api_key_variable: Text | None = None

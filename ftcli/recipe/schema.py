@@ -1,6 +1,6 @@
 """Defines the recipe's top-level keys and its `engine` section.
 
-A field's docstring is its description in editors and in docs/keys.md.
+A field's docstring is its description in editors and in docs/reference/keys.md.
 """
 
 from enum import StrEnum

@@ -673,13 +673,13 @@ class Grpo(Samples):
     type: Literal["grpo"]
     """The training method."""
     loss: GrpoLoss = GrpoLoss.DAPO
-    """For grpo: dapo by default; see docs/sampling.md."""
+    """For grpo: dapo by default; see docs/how-to/sampling.md."""
     rewards: list[WrittenReward] = Field(default_factory=list)
     """For grpo: a list, each a name, file.py:function, or a mapping with a type. An environment may give one too."""
     agent: WrittenAgent = None
-    """For grpo: your own agent, as file.py:function or a mapping with a command; see docs/own-agent.md."""
+    """For grpo: your own agent, as file.py:function or a mapping with a command; see docs/how-to/own-agent.md."""
     tools: list[Tool] = Field(default_factory=list)
-    """For grpo: what the model may call, each file.py:function or an MCP server; see docs/agents.md."""
+    """For grpo: what the model may call, each file.py:function or an MCP server; see docs/how-to/agents.md."""
     environment: ClassName | None = None
     """For grpo: file.py:Class. Each rollout has an instance, reset from its row, whose methods are tools."""
     max_turns: Count = 8

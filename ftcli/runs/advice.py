@@ -13,7 +13,7 @@ from ftcli.runs.state import RunState
 _MARGIN = 0.02  # a metric that changes by a smaller share of itself has not changed
 _STEPS_TO_COMPARE = 10  # at least, in each quarter of the run
 _TASK_SCORES = {"accuracy", "macro_f1", "exact_match", "ndcg_at_10"}
-_LARGE_DRIFT = 0.25  # a judgement: docs/measurements.md has clear forgetting at 1, and almost none at 0.07
+_LARGE_DRIFT = 0.25  # a judgement: docs/results/measurements.md has clear forgetting at 1, and almost none at 0.07
 _ROWS_NAMED = 5
 
 

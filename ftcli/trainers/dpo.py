@@ -1,4 +1,4 @@
-"""This module has direct preference optimisation and its relatives. docs/preferences.md has each loss's formula.
+"""This module has direct preference optimisation and its relatives. docs/how-to/preferences.md has each loss's formula.
 
 c and r are the chosen and the rejected answer's log-probability less the reference's; for ipo, simpo and orpo they
 are per token, and the last two have no reference. The step's loss is the mean over pairs, plus `sft_weight` times the

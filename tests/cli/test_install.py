@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import command_table
 import pytest
 from conftest import ROWS, ftcli
 
@@ -51,14 +52,14 @@ def test_the_readmes_teacher_labels_rows_for_its_student(project, llama_folder, 
 
 @pytest.mark.slow
 def test_the_manuals_python_runs(tickets, root):
-    exec((root / "docs/using.md").read_text().split("```python")[1].split("```")[0], names := {})
+    exec((root / "docs/how-to/using.md").read_text().split("```python")[1].split("```")[0], names := {})
     assert len(names["answers"]) == len(ROWS) and names["gain"].keys() == {"value", "low", "high"}
     assert "learning_rate: 0.001" in Path(names["run"], "recipe.yaml").read_text()
     with pytest.raises(InputError, match=r"Did you mean trainer\.seed|Did you mean seed"):
         train(names["recipe"], ["trainer.sede=1"])
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/annotated-recipe.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/reference/annotated-recipe.md"])
 def test_the_manuals_recipes_are_valid(tickets, root, page):
     Path("shown.yaml").write_text((root / page).read_text().split("```yaml")[1].split("```")[0])
     assert validate("shown.yaml").adapter.r == 16
@@ -66,20 +67,28 @@ def test_the_manuals_recipes_are_valid(tickets, root, page):
 
 def test_the_manual_names_real_keys_and_files(root):
     ours = re.findall(
-        r"^\| `([\w.]+)", (root / "docs/migrating.md").read_text().partition("## The names")[2], re.MULTILINE
+        r"^\| `([\w.]+)", (root / "docs/how-to/migrating.md").read_text().partition("## The names")[2], re.MULTILINE
     )
     assert len(ours) > 20 and set(ours) <= {".".join(key) for key in all_keys()}
-    files = re.findall(r"^\| `([\w/]+(?:/|\.py))`", (root / "docs/architecture.md").read_text(), re.MULTILINE)
+    files = re.findall(
+        r"^\| `([\w/]+(?:/|\.py))`", (root / "docs/development/architecture.md").read_text(), re.MULTILINE
+    )
     assert len(files) > 20 and all((root / "ftcli" / name).exists() for name in files if "name.py" not in name)
 
 
 def test_every_link_in_the_manual_leads_somewhere(root):
-    for page in (root / "README.md", *root.glob("docs/*.md")):
+    for page in (*root.glob("*.md"), *root.glob("docs/**/*.md")):
         for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.is_file(), (page, name)
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in titles], (page, anchor)
+
+
+def test_the_pages_that_the_source_names_exist_and_the_flags_page_is_current(root):
+    source = "".join(path.read_text() for path in root.glob("ftcli/**/*.py"))
+    assert all((root / name).is_file() for name in re.findall(r"docs/[\w/-]+\.md", source))
+    assert (root / "docs/reference/commands.md").read_text() == command_table.page(), "run make generated"
 
 
 def test_help_has_examples_and_the_shell_completes_commands():

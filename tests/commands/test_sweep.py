@@ -102,6 +102,8 @@ def test_an_interrupted_grid_ends_as_unbroken_runs_do_and_survives_a_failure(pro
     best, worse, failed = result["trials"]
     assert (best["number"], worse["number"], failed["status"]) == (3, 1, "failed") and "not finite" in failed["error"]
 
+    assert "the model that is loaded" in Path("run-sweep/trial-2.log").read_text()
+
     project.run("train", f"{RATE}=1e-5")
     ftcli("train", result["best_recipe"], "output_dir=best")
     compared = evaluate("run", against="best", sampling={"max_new_tokens": 1})["metrics"]["loss"]

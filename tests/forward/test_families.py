@@ -225,4 +225,4 @@ def test_a_model_that_magnifies_rounding_keeps_the_fast_path_in_half_precision(d
 
 
 def test_the_manual_lists_the_table_of_optimizations(root):
-    assert (root / "docs/optimizations.md").read_text() == optimization_table.page(), "run make generated"
+    assert (root / "docs/reference/optimizations.md").read_text() == optimization_table.page(), "run make generated"

@@ -191,4 +191,4 @@ def test_a_module_per_expert_is_refused_and_fused_experts_are_not():
 
 
 def test_the_manuals_table_is_current(root):
-    assert (root / "docs/compatibility.md").read_text() == compatibility_table.page(), "run make generated"
+    assert (root / "docs/reference/compatibility.md").read_text() == compatibility_table.page(), "run make generated"

@@ -219,7 +219,7 @@ def test_every_key_is_described_and_every_suggestion_is_a_key():
 
 def test_generated_files_are_current(root):
     assert json.loads((root / "schemas/recipe.schema.json").read_text()) == keys.json_schema(), "run make generated"
-    assert (root / "docs/keys.md").read_text() == reference(), "run make generated"
+    assert (root / "docs/reference/keys.md").read_text() == reference(), "run make generated"
 
 
 def test_shipped_recipes_are_valid_for_ftcli_and_for_editors(root):
