@@ -78,4 +78,5 @@ nav:
       - results/gpu-benchmark.md
   - Development:
       - development/architecture.md
+      - development/gpu-path.md
       - development/development.md
