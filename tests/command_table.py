@@ -1,5 +1,6 @@
 """Prints docs/reference/commands.md from the commands' own help. `make generated` runs it."""
 
+from enum import EnumType
 from typing import Literal, get_args, get_origin, get_type_hints
 
 import typer
@@ -16,13 +17,21 @@ def cell(text):
     return " ".join(text.split()).replace("|", "\\|")
 
 
+def choices_of(annotation):
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    if isinstance(annotation, EnumType):
+        return list(annotation)
+    return [choice for part in get_args(annotation) for choice in choices_of(part)]
+
+
 def row(parameter, annotation):
     if parameter.param_type_name == "argument":
         name = parameter.metavar or parameter.name.upper()
     else:
         name = ", ".join(parameter.opts)
         if not parameter.is_flag:
-            choices = get_args(annotation) if get_origin(annotation) is Literal else ()
+            choices = choices_of(annotation)
             name += " " + (parameter.metavar or ("{" + ",".join(choices) + "}" if choices else "VALUE"))
     has_default = parameter.default not in (None, "", ()) and parameter.default is not False
     default = f"`{parameter.default}`" if has_default else ""
@@ -34,7 +43,9 @@ def page():
     for name, command in typer.main.get_command(app).commands.items():
         examples = "\n".join(command.epilog.split("\n\n")[1:])
         hints = get_type_hints(command.callback)
-        rows = "".join(row(parameter, hints.get(parameter.name)) for parameter in command.params)
+        rows = "".join(
+            row(parameter, hints.get(parameter.name)) for parameter in command.params if not parameter.hidden
+        )
         table = f"| Argument or flag | Default | Meaning |\n|---|---|---|\n{rows}"
         sections.append(f"## {name}\n\n{command.help}\n\n```sh\n{examples}\n```\n\n{table}")
     return "\n".join(sections)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ftcli.build.data import DataSummary
 from ftcli.observer import Observer
 from ftcli.optim.rate_race import RateRace, rounds_of
+from ftcli.recipe.data import Data
 from ftcli.runs.state import Identity, RunState, Start
 
 
@@ -30,9 +31,18 @@ def choose_rate(
     if race is None:
         new_steps = data.steps if identity.recipe.data.streams else data.steps_per_epoch
         rounds = rounds_of(data.steps, new_steps, identity.warmup_steps)
-        if not rounds:
-            rate = identity.default_rate
-            observer.note(f"The run has too few steps on new rows to race learning rates, so it takes {rate:g}")
-            return RateChoice(rate)
+        obstacle = _why_not_race(identity.recipe.data, rounds)
+        if obstacle:
+            observer.note(f"Taking the default learning rate, {identity.default_rate:g}, with no race: {obstacle}")
+            return RateChoice(identity.default_rate)
         race = RateRace(default_rate=identity.default_rate, rounds=rounds)
     return RateChoice(race.default_rate, race, is_to_be_raced=True)
+
+
+def _why_not_race(data: Data, rounds: list[int]) -> str | None:
+    """Returns why the run's first steps would be no fair test of a rate, or None if they would."""
+    if not data.shuffle:
+        return "with data.shuffle off, the first rows may be unlike the rest"
+    if not data.streams and any(source.weight > 1 for _, source in data.sources("train")):
+        return "a source's weight above 1 repeats its rows"
+    return None if rounds else "the run has too few steps on new rows after its warmup"

@@ -24,6 +24,7 @@ from ftcli.model.heads import head_for
 from ftcli.model.positions import context_length
 from ftcli.model.precision import precision_for
 from ftcli.observer import Observer
+from ftcli.optim.rate_race import MOST_EXTRA
 from ftcli.recipe.data import Task
 from ftcli.recipe.models import Lora
 from ftcli.recipe.requirements import group_conflicts
@@ -240,6 +241,8 @@ def _time_and_cost(plan: Plan, gpu: Gpu, work: _Work, price: float | None) -> di
     hours = cost = None
     if plan.subject.total_steps:
         hours = [bound * plan.subject.total_steps / 3600 for bound in seconds]
+        if plan.recipe.optimizer.learning_rate == "auto":
+            hours[-1] *= 1 + MOST_EXTRA
         if price is not None:
             cost = [bound * price * plan.devices.count for bound in hours]
     return {"step_seconds": seconds, "offload_seconds": offloading, "hours": hours, "cost": cost}

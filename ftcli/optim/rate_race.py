@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-_ROUNDS = 0.07, 0.22  # the share of the run after which each ends. The losers so add at most 4 x 7% + 15% to its steps
+_ROUNDS = 0.07, 0.22  # the share of the run after which each ends
+MOST_EXTRA = 0.45  # that the losers add to the run's steps: 4 x 7% + 15%, and some for rounding
 _SHORTEST_ROUND = 12  # steps
 MOST_CONTENDERS = 5
 _LADDER = [float(f"{digit}e{power}") for power in range(-12, 4) for digit in (1, 2, 5)]

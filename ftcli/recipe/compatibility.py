@@ -142,8 +142,6 @@ SAMPLING_AHEAD = Feature("sampling ahead", "trainer.sampling.ahead")
 # Data
 STREAM = Feature("a stream", "data.train.streaming")
 CACHED_SOURCE = Feature("a training source that does not stream", "data.train.streaming", not_)
-UNSHUFFLED = Feature("rows in the files' order", "data.shuffle", not_)
-REPEATED_ROWS = Feature("a weight above 1, which repeats rows", "data.train.weight", _FOUND_ELSEWHERE)
 ROW_LIMIT = Feature("a sample of the training rows", "data.train.limit")
 FIRST_ROWS = Feature("the first training rows", "data.train.first")
 HOLD_OUT = Feature("a hold-out", "data.eval", lambda rows: isinstance(rows, HeldOut))
@@ -227,11 +225,6 @@ INCOMPATIBLE = (
         "Export its run, and give the export as base_model."),
     Incompatibility(RATE_RACE, GKD_OR_GRPO, Limit.FTCLI,
         "auto does not race the rates of gkd or grpo", "Write a number, or compare some with ftcli sweep."),
-    Incompatibility(RATE_RACE, UNSHUFFLED, Limit.METHOD,
-        "auto judges rates on the first rows, which must stand for all", "Write a number, or remove data.shuffle."),
-    Incompatibility(RATE_RACE, REPEATED_ROWS, Limit.METHOD,
-        "auto judges rates on new rows, and a weight above 1 repeats rows",
-        "Write a number; or divide the weights by the largest, and raise trainer.epochs."),
     Incompatibility(MUON_CLIP, ADAPTER, Limit.METHOD,
         "muon_clip scales the model's own weights, which an adapter leaves frozen", "Write muon, or remove adapter."),
 
@@ -422,9 +415,6 @@ def _implied_features(recipe: Recipe) -> dict[Feature, list[str]]:
         features[FOR_GGUF] = ["trainer.quantize_for"]
     if recipe.trainer.needs_reference or recipe.trainer.type == "grpo":
         features[LOG_RATIOS] = ["trainer.type"]
-    sources = recipe.data.sources("train")
-    if any(source.weight > 1 and not source.streaming for _, source in sources):
-        features[REPEATED_ROWS] = ["data.train.weight"]
     if isinstance(recipe.trainer, Gkd):
         in_use = {
             ROW_CONTEXT: recipe.trainer.context_reads_columns,

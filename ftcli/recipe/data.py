@@ -286,7 +286,7 @@ class HeldOut(Section):
     stratify_by: PublicText | None = None
     """A column, such as label. Each of its values gets its share of the held-out rows."""
     draw_from: Literal["all", "kept"] = "all"
-    """all draws from every row; kept is the first release's draw, which the length limit and the templates move."""
+    """all draws from every row. kept draws after long rows are dropped, so the limit and the templates change it."""
 
 
 def _kind(value: Any) -> str:

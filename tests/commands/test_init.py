@@ -110,6 +110,14 @@ def test_a_folders_test_split_is_the_evaluation_and_paths_start_from_the_recipe(
     assert validate(init("{path: my data/train.csv, separator: ;}", output="b.yaml")).data.train.separator == ";"
 
 
+def test_a_lora_run_that_is_long_enough_races_its_learning_rate(project):
+    def rate(rows, **flags):
+        project.write_rows([{"text": f"Question {i}", "category": "one"} for i in range(rows)])
+        return validate(init("rows.jsonl", output="raced.yaml", overwrite=True, **flags)).optimizer.learning_rate
+
+    assert [rate(2000), rate(3000), rate(3000, trainer="grpo")] == [None, "auto", None]
+
+
 def test_the_reward_follows_the_answers(project):
     for answer, reward in (("4", "math"), ("So #### 4", "math"), ("12/3/2020", "exact_match")):
         project.write_rows([{"question": "Which?", "answer": answer}])

@@ -33,6 +33,8 @@ def test_time_and_cost_follow_the_operations_of_a_step(project):
     operations = 32 * 1024 * (6 * (8_030_261_248 - 128256 * 4096) + 7 * 1024 * 32 * 4096)
     assert found["step_seconds"] == pytest.approx([operations / (8 * 989e12 * share) for share in (0.45, 0.25)], 1e-3)
     assert found["cost"] == pytest.approx([seconds * 100 / 3600 * 8 * 2.5 for seconds in found["step_seconds"]])
+    raced = planned(project, EIGHT_B, "--gpu=h100", "--gpus=8", "--length=1024", "optimizer.learning_rate=auto")
+    assert raced["hours"] == pytest.approx([found["hours"][0], 1.45 * found["hours"][1]])
 
 
 def test_offloading_shows_the_hosts_memory_and_its_time(project):

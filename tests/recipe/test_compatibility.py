@@ -66,8 +66,6 @@ OVERRIDES = {
     "CHOICES": "evaluation.choices=auto",
     "RATE_RACE": "optimizer.learning_rate=auto",
     "GKD_OR_GRPO": GRPO,
-    "UNSHUFFLED": "data.shuffle=false",
-    "REPEATED_ROWS": "data.train.weight=2",
     "MUON_CLIP": "optimizer.type=muon_clip",
     "ADAMW_8BIT": "optimizer.type=adamw_8bit",
     "WHOLE_TENSOR_OPTIMIZER": "optimizer.type=adafactor",

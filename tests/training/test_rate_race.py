@@ -112,7 +112,7 @@ KINDS = {
 }
 
 
-@pytest.mark.slow_after(3)
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_race_that_is_stopped_twice_ends_as_the_plain_run_at_its_winning_rate(project, stop, kind):  # noqa: F811
     settings = KINDS[kind]
@@ -140,6 +140,7 @@ def test_a_race_that_is_stopped_twice_ends_as_the_plain_run_at_its_winning_rate(
     assert len(loser["losses"]) >= 3 and loser["losses"] == losses[: len(loser["losses"])]
 
 
+@pytest.mark.slow
 def test_a_moved_race_with_a_damaged_checkpoint_goes_on_and_is_reported(project, stop):  # noqa: F811
     expected = unbroken(project)
     stop(5)
@@ -155,6 +156,7 @@ def test_a_moved_race_with_a_damaged_checkpoint_goes_on_and_is_reported(project,
     assert page.count("<polyline") == len(contenders) and page.count("won") == 1
 
 
+@pytest.mark.slow
 def test_the_winning_rate_stays_when_a_run_resumes_elsewhere_or_grows(project, stop):  # noqa: F811
     project.recipe["optimizer"] |= {"schedule": "constant", "warmup": 1}
     stop(8)
@@ -200,9 +202,11 @@ def test_a_row_that_fails_at_every_rate_is_named(project, monkeypatch):
     ("setting", "said"),
     [
         ("trainer.batch_size=12", "too few steps on new rows"),
+        pytest.param("data.train.weight=2", "repeats its rows", marks=pytest.mark.slow),
+        pytest.param("data.shuffle=false", "data.shuffle off", marks=pytest.mark.slow),
         pytest.param("data.train={path: eval.jsonl, streaming: true}", "does not count", marks=pytest.mark.slow),
     ],
 )
-def test_rows_that_come_again_judge_nothing_so_the_default_is_taken(project, setting, said):
+def test_without_a_fair_test_the_default_rate_is_taken(project, setting, said):
     assert said in project.run("train", setting, "data.eval=null", "trainer.eval_every=null").stderr
     assert result(project) == unbroken(project, setting, "data.eval=null", "trainer.eval_every=null", f"{RATE}=null")

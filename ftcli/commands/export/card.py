@@ -48,7 +48,7 @@ def export_card(run: SavedRun, export: Exported, code: str | None, model: ModelI
         sections.append(drift_in_words(run.state.drift))
     if "license" in header:
         sections.append(f"The base model's licence is `{header['license']}`.")
-    shown_recipe = public_recipe(run.state.identity.recipe)
+    shown_recipe = public_recipe(run.state.identity.recipe.updated("optimizer", learning_rate=run.state.peak_rate))
     sections += [
         "## Use",
         *_usage(run, export, code, model),

@@ -196,6 +196,9 @@ class _Sweeper:
             is_poor = self._is_poor(trial)
             if has_ended:
                 self._end(trial, running.pop(number).result(), is_poor)
+                state = _run_of(trial).state()
+                if state and state.engine != "ddp":  # sharded engines keep global state, and the memory that it holds
+                    runner.end_process()
             elif is_poor:
                 runner.stop()
         for runner in runners:

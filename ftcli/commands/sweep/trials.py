@@ -3,8 +3,10 @@
 import math
 import os
 import signal
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +61,8 @@ class TrialRunner:
         if self._worker is None:
             with log.open("ab") as messages:
                 self._worker = Worker.start(_HOST, os.environ | self._slot, messages)
-        self._call = self._thread.submit(self._worker.call, "train", recipe, overrides, log, timeout=math.inf)
+        call = partial(self._worker.call, timeout=math.inf, since=time.monotonic)
+        self._call = self._thread.submit(call, "train", recipe, overrides, log)
 
     def has_ended(self) -> bool:
         return self._call.done()

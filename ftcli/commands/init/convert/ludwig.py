@@ -169,9 +169,7 @@ def _length(trainer: Conversion) -> None:
 def _optimizer(c: Conversion) -> None:
     """Converts the optimizer, its schedule and clipping."""
     c.translate("optimizer.type", "trainer.optimizer.type", _OPTIMIZERS)
-    if c.get("trainer.learning_rate") != "auto":
-        c.copy("optimizer.learning_rate", "trainer.learning_rate", 1e-3)
-    c.differs("ftcli's default rate stands for auto", "trainer.learning_rate")
+    c.copy("optimizer.learning_rate", "trainer.learning_rate", 1e-3)
     c.copy("optimizer.betas", "trainer.optimizer.betas")
     c.copy("optimizer.epsilon", "trainer.optimizer.eps")
     c.copy("optimizer.weight_decay", "trainer.optimizer.weight_decay")
