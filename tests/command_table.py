@@ -43,9 +43,8 @@ def page():
     for name, command in typer.main.get_command(app).commands.items():
         examples = "\n".join(command.epilog.split("\n\n")[1:])
         hints = get_type_hints(command.callback)
-        rows = "".join(
-            row(parameter, hints.get(parameter.name)) for parameter in command.params if not parameter.hidden
-        )
+        shown = [parameter for parameter in command.params if not parameter.hidden]
+        rows = "".join(row(parameter, hints.get(parameter.name)) for parameter in shown)
         table = f"| Argument or flag | Default | Meaning |\n|---|---|---|\n{rows}"
         sections.append(f"## {name}\n\n{command.help}\n\n```sh\n{examples}\n```\n\n{table}")
     return "\n".join(sections)

@@ -22,7 +22,7 @@ class Policy(NamedTuple):
     parameters: int
     cost: ForwardCost
     runner: ModelRunner
-    race: RaceResult | None
+    fastest: RaceResult | None  # of the ways to compute, if they were timed
 
 
 def new_policy(
@@ -32,5 +32,5 @@ def new_policy(
     model, adapter = build_policy(base, context.recipe, context.models, context.ranks, context.observer)
     trained, total = parameter_counts(model)  # before the engine shards them
     cost = ForwardCost.of(model)
-    runner, engine, race = build_training_runner(context, model, teacher, samples, course)
-    return Policy(model, adapter, trained, total, cost, runner, race), engine
+    runner, engine, fastest = build_training_runner(context, model, teacher, samples, course)
+    return Policy(model, adapter, trained, total, cost, runner, fastest), engine

@@ -81,7 +81,8 @@ def build_run(
     rewards = build_rewards(context)
     task = build_training_evaluator(context, data)
     frozen = FrozenModels(context)
-    _adopt_stored_scores(reference, start, folder, ranks, reusable)
+    alike = reusable.run_with_same_reference(recipe, folder) if reusable else None
+    _adopt_stored_scores(reference, start, folder, ranks, alike)
     frozen.score_ahead(reference, keep=recipe.keeps_reference)  # now, while the policy takes no memory
 
     evaluation_samples = bool(task and task.questions and not task.choices)
@@ -115,7 +116,7 @@ def build_run(
         head="chunked" if "chunked_head" in optimizations else "stock",
         compiled="compile" in optimizations,
         optimizations=sorted(optimizations.names),
-        race=policy.race,
+        race=policy.fastest,
         parameters=policy.parameters,
         trained_parameters=policy.trained_parameters,
         learning_rate=None if rate.is_to_be_raced else rate.peak,
@@ -154,6 +155,8 @@ def build_run(
         return run
 
     def rewind(progress: Progress) -> None:
+        if not recipe.adapter:  # restoring makes a whole gradient, beside the one that the CUDA graphs hold
+            optimizations.replay.release()
         datasets.train.load_state_dict(progress.step, progress.stream)
         _resume_trainer(trainer, progress)
 
@@ -167,15 +170,14 @@ def _resume_trainer(trainer: Trainer, progress: Progress) -> None:
 
 
 def _adopt_stored_scores(
-    reference: ReferenceCache, start: Start, folder: RunFolder, ranks: Ranks, reusable: Reusable | None
+    reference: ReferenceCache, start: Start, folder: RunFolder, ranks: Ranks, alike: RunFolder | None
 ) -> None:
-    """Takes over the reference's scores from the run's folder, its checkpoint's, or that of a run just like it."""
+    """Takes over the reference's scores from the run's folder, its checkpoint's, or that of a run `alike`."""
     homes = [folder] if start.earlier else []
     if start.checkpoint and start.checkpoint.parent.parent.resolve() != folder.path.resolve():
         homes.append(RunFolder(start.checkpoint.parent.parent))
-    if reusable:
-        homes += map(RunFolder, filter(None, [reusable.scored_in]))
-        reusable.scored_in = folder.path
+    if alike:
+        homes.append(alike)
     reference.adopt(ranks.from_first(lambda: next(filter(None, map(reference.stored, homes)), {})))
 
 

@@ -8,7 +8,9 @@ The rounding is seeded by the run's seed, the step and the weight. So all ranks 
 """
 
 import math
+import weakref
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -59,8 +61,10 @@ class CompactEngine(DdpEngine):
         self._seed = seed
         self._updates = 0
         self._sums: dict[Tensor, GradientSum] = {}
+        # Python's collector cannot see a cycle that passes through torch's hooks, so they must not hold the engine.
+        hook = partial(CompactEngine._take_gradient, weakref.proxy(self))
         for parameter in self.trained.values():
-            parameter.register_post_accumulate_grad_hook(self._take_gradient)
+            parameter.register_post_accumulate_grad_hook(hook)
 
     def _take_gradient(self, parameter: Tensor) -> None:
         """Moves a pass's gradient into the step's sum, so that autograd never adds to it."""

@@ -17,7 +17,7 @@ from transformers import GenerationConfig
 
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import padded_batch
-from ftcli.errors import NotFiniteError
+from ftcli.errors import RunError
 from ftcli.forward.head.readouts import allowed
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.transfer import Download, on_device
@@ -140,7 +140,7 @@ class TokenSampler:
 
     def _append(self, row: int, token: float, log_prob: float, entropy: float, *likeliest: float) -> None:
         if not np.isfinite(log_prob):
-            raise NotFiniteError("The model's output is not finite while sampling.\n  Lower optimizer.learning_rate.")
+            raise RunError("The model's output is not finite while sampling.\n  Lower optimizer.learning_rate.")
         sample = self.samples[row]
         params = self._params_of[row]
         sample.ids.append(int(token))

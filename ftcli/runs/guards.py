@@ -72,8 +72,8 @@ def check_space(folder: RunFolder, recipe: Recipe, free_bytes: int, model_bytes:
     checkpoints = options.keep_checkpoints + 1  # an old checkpoint goes only once the new one is complete
     if options.keep_best:
         checkpoints += 1
-    if recipe.optimizer.learning_rate == "auto":  # two finalists, the contender in training, and step 0
-        checkpoints = max(checkpoints, 4)
+    if recipe.optimizer.learning_rate == "auto":  # two finalists and the contender in training, and step 0
+        checkpoints = max(checkpoints, 3 * (2 if options.keep_best else 1) + 1)
     wanted = model_bytes + checkpoint_bytes * checkpoints
     space = f"{folder.path} has {free_bytes / 1e9:.2f} GB free"
     if free_bytes < model_bytes:

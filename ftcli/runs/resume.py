@@ -1,6 +1,6 @@
 """Chooses where `train` starts: afresh, from a checkpoint, or not at all because the run has finished."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ftcli.errors import InputError, listing
@@ -99,14 +99,21 @@ def choose_start(identity: Identity, folder: RunFolder, request: Request, observ
     return _start_from_latest_checkpoint(earlier, folder, observer)
 
 
-def _start_from_latest_checkpoint(earlier: Identity, folder: RunFolder, observer: Observer) -> Start:
-    steps = folder.checkpoints.steps()
-    for path in map(folder.checkpoints.path, steps):
+def latest_checkpoint(folder: RunFolder, observer: Observer) -> Start | None:
+    """Returns the start from the folder's latest whole checkpoint, or None. It warns of each damaged checkpoint."""
+    for path in map(folder.checkpoints.path, folder.checkpoints.steps()):
         try:
-            return Start(earlier=earlier, checkpoint=path, progress=read_progress(path))
+            return Start(checkpoint=path, progress=read_progress(path))
         except DamagedError as error:
             observer.warn(f"Skipping the damaged checkpoint {path}: {error}")
-    if steps:
+    return None
+
+
+def _start_from_latest_checkpoint(earlier: Identity, folder: RunFolder, observer: Observer) -> Start:
+    latest = latest_checkpoint(folder, observer)
+    if latest:
+        return replace(latest, earlier=earlier)
+    if folder.checkpoints.steps():
         fix = "Restore one from a copy, or start again with --overwrite."
         raise InputError(f"Every checkpoint in {folder.checkpoints.folder} is damaged.\n  {fix}")
     if earlier.recipe.optimizer.learning_rate != "auto":  # a race's contenders have their own checkpoints

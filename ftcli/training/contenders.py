@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 
 from ftcli.errors import NotFiniteError
 from ftcli.optim.rate_race import Contender, Heat, RateRace
-from ftcli.runs.checkpoints import DamagedError, Progress, read_progress
+from ftcli.runs.checkpoints import Progress, read_progress
 from ftcli.runs.history import History
+from ftcli.runs.resume import latest_checkpoint
 from ftcli.runs.state import RunState, Start
 from ftcli.training.loop import Run
 
@@ -57,6 +58,7 @@ class RacedRun:
             if signal:
                 return signal
         except NotFiniteError:
+            writer.checkpointer.finish()
             has_failed = True
             run.observer.note(f"At the learning rate {heat.rate:g}, the run does not stay finite")
         self._record(self.race.having(Contender(rate=heat.rate, losses=writer.history.losses, has_failed=has_failed)))
@@ -81,11 +83,6 @@ class RacedRun:
     def _latest_checkpoint(self, rate: float) -> Start:
         """Returns the contender's latest whole checkpoint, or else that of step 0, from which it trains the same."""
         folder = self.run.writer.folder
-        checkpoints = folder.contender(rate).checkpoints
-        for path in map(checkpoints.path, checkpoints.steps()):
-            try:
-                return Start(checkpoint=path, progress=read_progress(path))
-            except DamagedError as error:
-                self.run.observer.warn(f"Skipping the damaged checkpoint {path}: {error}")
-        path = folder.checkpoints.path(0)
-        return Start(checkpoint=path, progress=read_progress(path))
+        zero = folder.checkpoints.path(0)
+        latest = latest_checkpoint(folder.contender(rate), self.run.observer)
+        return latest or Start(checkpoint=zero, progress=read_progress(zero))

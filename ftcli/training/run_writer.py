@@ -55,6 +55,7 @@ class RunWriter:
         """Brings the engine and the folder to the starting point, and returns its step."""
         if start.checkpoint and start.progress:
             self.checkpointer.restore(start.checkpoint, start.progress.step)
+            self.engine.ranks.gather(None)  # the first rank may delete the checkpoint, once all have read it
             self.loss_scale.value, self.loss_scale.calm_steps = start.progress.loss_scale
             self.history.lines = list(start.progress.history)
             self.suspects.load_state_dict(start.progress.suspect_rows)
@@ -79,11 +80,11 @@ class RunWriter:
             self.state = self.state.updated(earlier_folders=sorted(places))
         self.folder.begin(self.recipe_yaml, self.state, self.history.lines, start.replace)
         if start.checkpoint and self.saved_step and not checkpoints.holds(start.checkpoint):
-            checkpoints.adopt(start.checkpoint, self.saved_step)
             best = self.history.best_step()
             best_checkpoint = start.checkpoint.with_name(f"step-{best}")
             if best and best != self.saved_step and best_checkpoint.is_dir():
                 checkpoints.adopt(best_checkpoint, best)
+            checkpoints.adopt(start.checkpoint, self.saved_step)  # last, since a resume from it does not copy again
         checkpoints.keep_only(step for step in checkpoints.steps() if step <= self.saved_step)
         if start.checkpoint:
             self.folder.remove_race()

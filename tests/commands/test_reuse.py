@@ -1,6 +1,5 @@
 """Runs that take over the model of the run before them, as a sweep's trials do, equal runs that start afresh."""
 
-import gc
 import weakref
 from collections import Counter
 
@@ -74,15 +73,18 @@ def test_trials_load_once_check_once_for_each_adapter_and_equal_fresh_runs(proje
     trials = [[*KINDS[kind], *trial] for trial in TRIALS]
     reusable = Reusable()
     reused = [train(project, f"trial-{number}", trial, reusable) for number, trial in enumerate(trials)]
-    assert calls == Counter(load_model=1, verify=3, summed_log_probs=4 * (kind == "dpo"))
+    assert calls == Counter(load_model=1, verify=3, summed_log_probs=2 * 4 * (kind == "dpo"))  # DoRA rounds otherwise
     assert reused[1:] == [train(project, f"fresh-{number}", trial) for number, trial in enumerate(trials[1:])]
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("change", ["weights", "adapter=null", "trainer.seed=1", "trainer.precision=bf16"])
+@pytest.mark.parametrize("change", ["weights", "adapter=null", "trainer.seed=1", "trainer.precision=bf16", "compact"])
 def test_a_run_that_differs_otherwise_loads_again_once_the_old_model_is_freed(project, calls, change, monkeypatch):
     save_model(tiny_model(), project.folder / "base")
     settings = ["base_model=./base", *KINDS["dpo"]]
+    if change == "compact":
+        settings += ["adapter=null", "trainer.precision=bf16", "optimizer.compact=true"]
+        change = "optimizer.learning_rate=0.02"
     weights = []
     build, load = policy.build_policy, placing.load_model
 
@@ -91,7 +93,6 @@ def test_a_run_that_differs_otherwise_loads_again_once_the_old_model_is_freed(pr
         return build(model, *more)
 
     def loading(*given):
-        gc.collect()
         assert not any(weight() is not None for weight in weights)
         return load(*given)
 
