@@ -134,6 +134,7 @@ class Dialogue:
         prompt: Ids | None = self.agent.first_prompt(self.chat)
         assert prompt is not None
         limit = min(len(prompt) + first.max_tokens, self.agent.merger.cap or 2**31)  # of any prompt with its sample
+        # A tool's process sends no more characters than these tokens could spell, so a huge result is not tokenised.
         self.session.max_characters = limit * self.agent.merger.tokens.longest_token
         while prompt is not None:
             sampled = sum(len(turn.sample.ids) for turn in self.turns)

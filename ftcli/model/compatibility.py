@@ -89,6 +89,7 @@ def _older_rope(rope: Settings, config: Settings) -> Settings:
 
 def _make_tokenizer_convertible(config: Settings, tokenizer: Any, family: str | None) -> None:
     """Adds what llama.cpp's converter reads from the files that 4.57 wrote."""
+    # The GGUF file marks these added and special tokens, so that a marker such as <start_of_turn> is one token.
     fields = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
     config["added_tokens_decoder"] = {
         str(token_id): {name: getattr(token, name) for name in fields}

@@ -34,12 +34,14 @@ def token_metadata(model: Model, reasoning_tags: tuple[str, str] | None) -> Meta
     # llama.cpp has room for two stop tokens beside EOS. Ollama reads a list, and has a default for a missing eot.
     others = [token for token in model.trained_stop_ids if token != tokens.tokenizer.eos_token_id]
     values: dict[str, Any] = dict(zip(("eot_token_id", "eom_token_id"), others or model.stop_ids[:1], strict=False))
+    # A served prompt must have BOS once if training added it, and otherwise not at all.
     # Ollama's built-in renderers write BOS themselves, and its tokenizer would add another.
     is_written = uses_template(model) and model.base.config.model_type.startswith(BUILT_IN_RENDERERS)
     values |= {"eos_token_ids": model.stop_ids, "add_bos_token": bool(bos) and not is_written, "add_eos_token": False}
     if bos:
         values["bos_token_id"] = bos[0]
     if _is_sentencepiece(tokens):
+        # Without this setting, the first words of a Llama 2 or Mistral prompt would get other tokens than in training.
         # llama.cpp has one setting for the start of a text and for what follows a special token.
         at_start, after_special = space_prefixes(model)
         values["add_space_prefix"] = after_special if uses_template(model) else at_start
