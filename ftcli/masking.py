@@ -8,7 +8,8 @@ _URL = re.compile(r"\b[a-z][a-z0-9+]*://[^\s\"\0]+")
 _LOGIN = re.compile(r"(?<=//)([^/]*|[^/:@?]*:(?!\d*/)[^@?]*)@")
 # A query's value is kept only if it says how to fetch the file, and not who may.
 _HARMLESS = {"alt", "dl", "download", "export", "format", "gid", "inline", "output", "raw", "ref", "revision", "sheet"}
-_SECRET_FLAG = re.compile(r"(--(?:api[-_]key|hf[-_]token))(=[^\s\0]+|(?:[\s\0][^-\s\0][^\s\0]*)+)")
+_SECRET_NAME = r"api[-_]key|password|(?:client[-_])?secret|(?:(?:access|api|auth|hf)[-_])?token"
+_SECRET_FLAG = re.compile(rf"(--(?:{_SECRET_NAME}))(=[^\s\0]+|(?:[\s\0][^-\s\0][^\s\0]*)+)")
 
 
 def without_secrets(url: str) -> str:

@@ -118,7 +118,7 @@ def test_the_saved_recipe_trains_the_same_run_again(project):
     project.run("train", "trainer.precision=auto", "optimizer.schedule=wsd")
     first = project.output
     project.recipe = yaml.safe_load((first / "recipe.yaml").read_text())
-    assert project.recipe["optimizer"]["learning_rate"] == 2e-4
+    assert project.recipe["optimizer"]["learning_rate"] == project.state()["default_rate"] == 9.2e-4
     assert (project.recipe["trainer"]["micro_batch_tokens"], project.recipe["optimizer"]["decay"]) == ("auto", 0.2)
     assert project.recipe["trainer"]["precision"] != "auto"
     project.run("train", "output_dir=again")

@@ -162,7 +162,7 @@ def test_a_run_of_the_first_release_keeps_its_draw_and_its_default_rate(project)
     ]
     project.run("train", *recipe, "trainer.max_steps=1", "data.eval.draw_from=kept", "optimizer.learning_rate=1e-5")
     state = project.state()
-    del state["recipe"]["data"]["eval"]["draw_from"]
+    del state["recipe"]["data"]["eval"]["draw_from"], state["default_rate"]
     (project.output / "run.json").write_text(json.dumps(state))
     assert evaluate("run", sampling={"max_new_tokens": 1})["rows"] == 6
     project.run("train", *recipe, "trainer.max_steps=2")

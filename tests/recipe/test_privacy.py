@@ -61,6 +61,7 @@ def test_a_card_shows_text_only_where_the_schema_allows_it(recipe):
         ("http://host:8000/a@b.csv?raw=1", "http://host:8000/a@b.csv?raw=1"),
         ("hf://datasets/you/set@main/rows.csv", "hf://datasets/you/set@main/rows.csv"),
         ("vllm --hf-token=abc --max-num-batched-tokens 9", "vllm --hf-token=*** --max-num-batched-tokens 9"),
+        ("serve --token abc --password=d --tokenizer e", "serve --token *** --password=*** --tokenizer e"),
     ],
 )
 def test_a_login_is_told_from_a_port_and_a_revision(text, expected):

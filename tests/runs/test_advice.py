@@ -26,7 +26,7 @@ def advice(evaluations, losses=(1,), rows=1000, model_step=None, drift=None, **t
         metrics = values if isinstance(values, dict) else {"loss": values}
         lines.append({"split": "eval", "step": 10 * number} | metrics)
     facts = {"identity": SimpleNamespace(recipe=recipe), "train_facts": {"used": rows}, "model_step": model_step}
-    state = SimpleNamespace(status="finished", drift=drift, suspect_rows=[], **facts)
+    state = SimpleNamespace(status="finished", drift=drift, suspect_rows=[], rate_race=None, **facts)
     return " ".join(advice_on(state, History(recipe.trainer, lines)))
 
 
