@@ -248,7 +248,7 @@ MOVED = {"adamw-full": ("untied", ADAMW, PLAIN), "muon_clip-resumed": ("untied",
 DIVERGING = ("untied", ["optimizer={type: sgd, learning_rate: 1e38, max_grad_norm: null}"], ["ddp", "zero2", *SHARDED])
 STILL = ("untied", ["optimizer.learning_rate=0", "trainer.precision=bf16", "trainer.max_steps=1"], ["zero2", "zero3"])
 HALVING = ["optimizer={type: muon_clip, learning_rate: 0}", "data.train=FOLDER/ab.jsonl", "trainer.max_steps=2"]
-AUTO = [*ADAMW, "optimizer.learning_rate=auto"]
+AUTO = [*ADAMW, "optimizer.learning_rate=auto", "trainer.batch_size=3"]
 RACED = {
     "auto-lora": ("tied", AUTO + LORA, ["ddp", "zero1", "fsdp"]),
     "auto-full": ("untied", AUTO, ["zero2", "zero3"]),
