@@ -45,4 +45,6 @@ def _why_not_race(data: Data, rounds: list[int]) -> str | None:
         return "with data.shuffle off, the first rows may be unlike the rest"
     if not data.streams and any(source.weight > 1 for _, source in data.sources("train")):
         return "a source's weight above 1 repeats its rows"
-    return None if rounds else "the run has too few steps on new rows after its warmup"
+    if not rounds:
+        return "the run has too few steps on new rows. A race needs 165 steps, 37 in an epoch, and a short warmup"
+    return None

@@ -19,7 +19,7 @@ from pydantic import BaseModel
 _ROUNDS = 0.07, 0.22  # the share of the run after which each ends
 MOST_EXTRA = 0.45  # that the losers add to the run's steps: 4 x 7% + 15%, and some for rounding
 _SHORTEST_ROUND = 12  # steps
-MOST_CONTENDERS = 5
+_MOST_CONTENDERS = 5
 _LADDER = [float(f"{digit}e{power}") for power in range(-12, 4) for digit in (1, 2, 5)]
 
 
@@ -90,7 +90,7 @@ class RateRace(BaseModel):
         """Returns a neighbour of the leader that has not been tried, the higher first, while there is room for it."""
         if not self.contenders:
             return min(_LADDER, key=lambda rate: abs(math.log(rate / self.default_rate)))
-        if len(self.contenders) == MOST_CONTENDERS:
+        if len(self.contenders) == _MOST_CONTENDERS:
             return None
         leader = _LADDER.index(self._leader().rate)
         tried = {entry.rate for entry in self.contenders}

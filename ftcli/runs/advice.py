@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from statistics import fmean, variance
 
 from ftcli.errors import listing
-from ftcli.optim.rate_race import MOST_CONTENDERS
 from ftcli.recipe.data import Task
 from ftcli.recipe.evaluation import LOWER_IS_BETTER
 from ftcli.runs.history import History
@@ -29,12 +28,15 @@ def advice_on(state: RunState, history: History) -> list[str]:
 def _chosen_rate(state: RunState) -> Iterator[str]:
     """Says which rate `optimizer.learning_rate: auto` chose, and what that cost."""
     race = state.rate_race
-    if not race or not race.rounds or race.winner is None:
+    if state.identity.recipe.optimizer.learning_rate != "auto":
+        return
+    if not race or not race.rounds:
+        yield f"The learning rate was {state.learning_rate:g}. This run raced no rates, although its recipe says auto."
         return
     rates = sorted(contender.rate for contender in race.contenders)
     text = f"The learning rate {race.winner:g} won a race of {len(rates)} rates from {rates[0]:g} to {rates[-1]:g}"
     text += f", which took {race.extra_steps:,} more steps. Set optimizer.learning_rate to it to skip the race."
-    if race.winner in (rates[0], rates[-1]) and len(rates) == MOST_CONTENDERS:
+    if race.winner in (rates[0], rates[-1]):
         text += f" A {'lower' if race.winner == rates[0] else 'higher'} rate, which was not tried, may do better."
     yield text
 

@@ -208,5 +208,6 @@ def test_a_row_that_fails_at_every_rate_is_named(project, monkeypatch):
     ],
 )
 def test_without_a_fair_test_the_default_rate_is_taken(project, setting, said):
-    assert said in project.run("train", setting, "data.eval=null", "trainer.eval_every=null").stderr
+    printed = project.run("train", setting, "data.eval=null", "trainer.eval_every=null")
+    assert said in printed.stderr and "raced no rates" in printed.stdout
     assert result(project) == unbroken(project, setting, "data.eval=null", "trainer.eval_every=null", f"{RATE}=null")
