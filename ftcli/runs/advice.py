@@ -81,7 +81,7 @@ def _training_course(state: RunState, history: History) -> str | None:
     is_fair = is_first_pass and recipe.data.shuffle and all(s.weight <= 1 for _, s in recipe.data.sources("train"))
     if len(history.evaluations) > 2 or options.samples_per_prompt or not is_fair or quarter < _STEPS_TO_COMPARE:
         return None
-    losses = history.losses
+    losses = [line["loss"] - line.get("drift_weight", 0) * line.get("drift_loss", 0) for line in history.steps]
     earlier, later = losses[-2 * quarter : -quarter], losses[-quarter:]
     standard_error = ((variance(earlier) + variance(later)) / quarter) ** 0.5
     if fmean(earlier) - fmean(later) <= max(2 * standard_error, _MARGIN * abs(fmean(earlier))):

@@ -20,11 +20,6 @@ class History:
         return [line for line in self.lines if line["split"] == "train"]
 
     @property
-    def losses(self) -> list[float]:
-        """Returns each step's loss on its rows, without the term that trainer.max_drift adds."""
-        return [line["loss"] - line.get("drift_weight", 0) * line.get("drift_loss", 0) for line in self.steps]
-
-    @property
     def evaluations(self) -> dict[int, dict[str, float]]:
         """Returns the metrics of each evaluation, by its step."""
         return {

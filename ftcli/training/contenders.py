@@ -61,7 +61,9 @@ class RacedRun:
             writer.checkpointer.finish()
             has_failed = True
             run.observer.note(f"At the learning rate {heat.rate:g}, the run does not stay finite")
-        self._record(self.race.having(Contender(rate=heat.rate, losses=writer.history.losses, has_failed=has_failed)))
+        # Under max_drift these include its term, so a rate that needs a heavy weight to hold the limit pays for that.
+        losses = [line["loss"] for line in writer.history.steps]
+        self._record(self.race.having(Contender(rate=heat.rate, losses=losses, has_failed=has_failed)))
         if any(counts["epochs_begun"] > 1 for counts in writer.state.streamed.values()):
             run.observer.warn("The stream has begun to repeat its rows, so this round of the race does not count")
             rounds = [last_step for last_step in self.race.rounds if last_step < heat.last_step]

@@ -134,9 +134,7 @@ def test_a_race_that_is_stopped_twice_ends_as_the_plain_run_at_its_winning_rate(
     # The last loser began where another contender had left the model, and is the plain run at its rate too.
     loser = [entry for entry in project.state()["rate_race"]["contenders"] if entry["rate"] != winner][-1]
     lines, _ = unbroken(project, *settings, f"{RATE}={loser['rate']}")
-    losses = [
-        line["loss"] - line.get("drift_weight", 0) * line.get("drift_loss", 0) for line in lines if "grad_norm" in line
-    ]
+    losses = [line["loss"] for line in lines if line["split"] == "train"]
     assert len(loser["losses"]) >= 3 and loser["losses"] == losses[: len(loser["losses"])]
 
 
