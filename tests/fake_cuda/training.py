@@ -27,6 +27,7 @@ from ftcli.forward.attention import cudnn, flash
 from ftcli.forward.fused import fp8, liger
 from ftcli.generation import decode_loop, decoder, kv_cache, local, sampler
 from ftcli.memory import plan
+from ftcli.optim import rate_race
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
 from ftcli.trainers.sft import CrossEntropy
@@ -205,6 +206,8 @@ def train(gpu, recipe, overrides, fault=None, architecture=90, commands=(), **op
         *([(runner_builder, "optimization_table", partial(_table, checked))] if checked else []),
         *([] if fault else [(gpu_optimizations, "kernel_fault", _known_kernel_fault)]),
         (fp8, "NARROWEST", 16),
+        (rate_race, "_ROUNDS", (0.5, 0.75)),
+        (rate_race, "_SHORTEST_ROUND", 2),
         (race, "MARGIN", 0.02 if fault == "a race has a winner" else race.MARGIN),
         *([FAULTS[fault]] if fault else []),
     ]

@@ -63,6 +63,7 @@ WITH_LIGER = {
     "liger": [LORA, "base_model=llama", *ONE_ROW],
     "liger, gemma": ["base_model=gemma", "trainer.type=dpo", *ONE_ROW],
 }
+RATES = [LORA, "optimizer.learning_rate=auto", "trainer.max_steps=4"]
 ONE_PASS = [LORA, *BF16, "trainer.micro_batch_tokens=4096", "trainer.batch_size=10"]
 DEEP = {"2 layers": ONE_PASS, "6 layers": [*ONE_PASS, "base_model=deep"]}
 FAULTS = {
@@ -137,6 +138,7 @@ def all_cases(project):
             cases[name]["checked"] = checked
     automatic = [LORA, *COMMON, "trainer.precision=auto"]
     cases |= {f"sm{number}": {"overrides": automatic, "architecture": number} for number in (75, 90)}
+    cases["rates"] = {"overrides": [*COMMON, *RATES], "checked": ["training_graphs"]}
     cases["compiled"] = {"overrides": [*cases["sft"]["overrides"], "engine.compile=true", "trainer.tf32=true"]}
     cases["used"] = {"overrides": [LORA, *COMMON, "evaluation.metrics=[exact_match]"], "commands": uses_of("runs/used")}
     cases["bf16 on a T4"] = {"overrides": [*COMMON, "trainer.precision=bf16"], "architecture": 75}
@@ -214,6 +216,16 @@ def test_packed_experts_and_compact_tuning_give_the_cpus_steps(simulated, projec
     losses = [line["loss"] for line in on_the_cpu(project, monkeypatch, [*COMMON, *COMPACT])]
     assert used(simulated["compact"]) >= {"flash2", "cudnn"}
     assert [line["loss"] for line in simulated["compact"]["metrics"]] == pytest.approx(losses, 2e-2)
+
+
+@pytest.mark.slow
+def test_rates_race_on_recorded_and_queued_steps_as_on_the_cpu(simulated, project, monkeypatch):
+    found = simulated["rates"]
+    rank_worker.shorten_races(monkeypatch.setattr)
+    assert_same_steps(found, on_the_cpu(project, monkeypatch, [*COMMON, *RATES]))
+    assert "training_graphs" in used(found)
+    ours, theirs = (state["rate_race"]["contenders"] for state in (found["state"], project.state()))
+    assert ours == [contender | {"losses": pytest.approx(contender["losses"], 1e-5)} for contender in theirs]
 
 
 @pytest.mark.slow
