@@ -102,8 +102,6 @@ def test_an_interrupted_grid_ends_as_unbroken_runs_do_and_survives_a_failure(pro
     best, worse, failed = result["trials"]
     assert (best["number"], worse["number"], failed["status"]) == (3, 1, "failed") and "not finite" in failed["error"]
 
-    assert "the model that is loaded" in Path("run-sweep/trial-2.log").read_text()
-
     project.run("train", f"{RATE}=1e-5")
     ftcli("train", result["best_recipe"], "output_dir=best")
     compared = evaluate("run", against="best", sampling={"max_new_tokens": 1})["metrics"]["loss"]
@@ -111,6 +109,15 @@ def test_an_interrupted_grid_ends_as_unbroken_runs_do_and_survives_a_failure(pro
         assert ours == pytest.approx(compared[theirs])
     assert best["within_noise"] and not worse["within_noise"] and "From the best" in Path(result["report"]).read_text()
     assert "trainer.batch_size was 4 and is 2" in ftcli(*words, "trainer.batch_size=2", status=2).stderr
+
+
+@pytest.mark.slow
+def test_a_grids_trials_are_ordered_so_that_they_share_the_loaded_model(project):
+    project.recipe["data"]["eval"] = 4
+    project.run("sweep", f"{RATE}=1e-3,1e-2", "adapter.r=2,4")
+    logs = [Path(f"run-sweep/trial-{number}.log").read_text() for number in (1, 2, 3, 4)]
+    assert ["the model that is loaded" in log for log in logs] == [False, False, True, True]
+    assert ["the weights that are loaded" in log for log in logs] == [False, True, False, False]
 
 
 @pytest.mark.slow
