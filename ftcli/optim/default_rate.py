@@ -4,7 +4,8 @@ For sft it is a rule of the model and the run. With LoRA, at width w, rank r and
 
     rate = 4e-4 (2048 / w)^0.5 (r / 16)^0.2 (32 / alpha)^0.5 (800 / n)^0.2
 
-docs/results/measurements.md has the evidence for each factor. Beyond that evidence, a factor stops changing.
+docs/results/measurements.md has the evidence. The factor of alpha is reasoned, not measured.
+Beyond the measured widths, ranks and lengths, a factor stops changing.
 The other trainers have a constant each.
 """
 
