@@ -76,7 +76,7 @@ def _version(is_requested: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print ftcli's version and exit.")
     ] = False,
 ) -> None:
     """Fine-tune language models from one YAML recipe."""

@@ -23,35 +23,79 @@ from ftcli.errors import FtcliError, InputError, RunError, first_line, full_disk
 from ftcli.masking import masked
 from ftcli.recipe.document import RecipeError
 
-RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.", show_default=False)]
+RecipePath = Annotated[
+    Path, typer.Argument(metavar="RECIPE", help="The recipe: a YAML file that describes the run.", show_default=False)
+]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="KEY=VALUE...", help="Overrides, such as optimizer.learning_rate=1e-4.", show_default=False),
+    typer.Argument(
+        metavar="KEY=VALUE...", help="Override recipe keys, as in optimizer.learning_rate=1e-4.", show_default=False
+    ),
 ]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Make stdout one JSON document.")]
-Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and the libraries' own messages.")]
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")]
-_ANY_MODEL = "A run, a checkpoint, a recipe, a model's or an adapter's folder or Hub id, or a server's URL."
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it already exists.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result on stdout as one JSON document.")]
+Debug = Annotated[
+    bool, typer.Option("--debug", help="Show tracebacks, and the log messages of libraries such as transformers.")
+]
+Run = Annotated[
+    Path, typer.Argument(metavar="RUN", help="A run folder that ftcli train wrote, or a checkpoint in that folder.")
+]
+_ANY_MODEL = (
+    "The model to use: a run folder, a checkpoint, a recipe, the folder or Hub id of a model or adapter, or the URL "
+    "of an OpenAI-compatible server."
+)
 AnyModel = Annotated[str, typer.Argument(metavar="MODEL", help=_ANY_MODEL)]
 Like = Annotated[
-    str | None, typer.Option(metavar="RUN|RECIPE", help="Build the prompts as this does, for a model with no recipe.")
+    str | None,
+    typer.Option(
+        metavar="RUN|RECIPE",
+        help="Build prompts with the templates of this run or recipe. Use it when MODEL has no recipe.",
+    ),
 ]
-BaseModel = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Where the base model is, if it has moved.")]
-Base = Annotated[bool, typer.Option("--base", help="Use the model from before training.")]
-System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message, in place of the recipe's.")]
+BaseModel = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="Load the base model from this folder, if it has moved since training."),
+]
+Base = Annotated[bool, typer.Option("--base", help="Use the run's base model, as it was before training.")]
+System = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="Use this system message instead of the recipe's system message.")
+]
 Columns = Annotated[
-    list[str] | None, typer.Option("--set", metavar="COLUMN=TEXT", help="A value for the recipe's templates.")
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="COLUMN=TEXT",
+        help="Fill a column of the recipe's prompt templates with this text. You can repeat the flag.",
+    ),
 ]
 Choices = Annotated[
     str | None,
-    typer.Option(metavar="LABELS", help="Answer with the likeliest of these: a,b,c, or auto for the data's."),
+    typer.Option(
+        metavar="LABELS",
+        help=(
+            "Answer with the most likely label instead of generating text. "
+            "List the labels as a,b,c, or write auto to take them from the data."
+        ),
+    ),
 ]
-MaxNewTokens = Annotated[int | None, typer.Option(help="The longest answer.", rich_help_panel="Sampling")]
-Temperature = Annotated[float | None, typer.Option(help="0 is greedy.", rich_help_panel="Sampling")]
-TopP = Annotated[float | None, typer.Option(help="Draw from this share of the mass.", rich_help_panel="Sampling")]
-TopK = Annotated[int | None, typer.Option(help="Draw from this many tokens.", rich_help_panel="Sampling")]
-Seed = Annotated[int, typer.Option(help="Decides what is drawn.", rich_help_panel="Sampling")]
+MaxNewTokens = Annotated[
+    int | None, typer.Option(help="Stop each answer after this many tokens.", rich_help_panel="Sampling")
+]
+Temperature = Annotated[
+    float | None,
+    typer.Option(help="Sample at this temperature. 0 always picks the most likely token.", rich_help_panel="Sampling"),
+]
+TopP = Annotated[
+    float | None,
+    typer.Option(
+        help="Sample only from the most likely tokens whose probabilities add up to this value.",
+        rich_help_panel="Sampling",
+    ),
+]
+TopK = Annotated[
+    int | None, typer.Option(help="Sample only from this many of the most likely tokens.", rich_help_panel="Sampling")
+]
+Seed = Annotated[int, typer.Option(help="Set the random seed for sampling.", rich_help_panel="Sampling")]
 
 
 def for_a_server(text: str, metavar: str | None = None) -> Any:
@@ -59,15 +103,23 @@ def for_a_server(text: str, metavar: str | None = None) -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="A server")
 
 
-ServedName = Annotated[str | None, for_a_server("Which of its models; by default its only one.", "NAME")]
-KeyVariable = Annotated[str | None, for_a_server("The environment variable that holds its key.", "NAME")]
+ServedName = Annotated[
+    str | None, for_a_server("Ask the server for this model. Leave it out if the server has only one model.", "NAME")
+]
+KeyVariable = Annotated[str | None, for_a_server("Read the server's API key from this environment variable.", "NAME")]
 Send = Annotated[
     Literal["auto", "prompt", "text", "completion"],
-    for_a_server("Whole prompts, only the text for a baked prompt, or no chat at all. auto tries each."),
+    for_a_server(
+        "Choose what the server is sent. prompt sends the messages that the recipe's templates make. text sends only "
+        "the row's text, for a model exported with --bake-prompt. completion sends plain text to /v1/completions. "
+        "auto tries each way on one row."
+    ),
 ]
-Concurrency = Annotated[int | None, for_a_server("Requests at a time; 8 by default.", "COUNT")]
-RequestsPerMinute = Annotated[float | None, for_a_server("Its limit on requests.", "COUNT")]
-TokensPerMinute = Annotated[float | None, for_a_server("Its limit on tokens.", "COUNT")]
+Concurrency = Annotated[int | None, for_a_server("Send this many requests at a time. The default is 8.", "COUNT")]
+RequestsPerMinute = Annotated[
+    float | None, for_a_server("Send the server at most this many requests a minute.", "COUNT")
+]
+TokensPerMinute = Annotated[float | None, for_a_server("Use at most this many tokens a minute on the server.", "COUNT")]
 
 _FIRST_RANK_SPEAKS_WITHIN = 5  # seconds
 # Control characters but tab and newline, changes of text direction, and lone surrogates.

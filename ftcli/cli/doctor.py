@@ -11,15 +11,18 @@ from ftcli.cli.common import AsJson, Debug, err, guarded, out, print_json, say
 from ftcli.results import CheckResult, Diagnosis, Speed
 
 _RecipePath = Annotated[
-    Path | None, typer.Argument(metavar="RECIPE", help="Use its model, cut to a few layers, and its device.")
+    Path | None,
+    typer.Argument(
+        metavar="RECIPE", help="Run the checks on this recipe's device, with its model cut down to a few layers."
+    ),
 ]
-_Only = Annotated[list[str] | None, typer.Option(metavar="CHECK", help="Run only this check; may be repeated.")]
+_Only = Annotated[list[str] | None, typer.Option(metavar="CHECK", help="Run only this check. You can repeat the flag.")]
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 _TOOLS = {"ftcli": "ftcli", "plain": "transformers + peft"}
 
 
 def doctor(recipe_path: _RecipePath = None, only: _Only = None, as_json: AsJson = False, debug: Debug = False) -> None:
-    """Check that training works on this machine, and how fast. Needs no data and no network."""
+    """Check that training works on this machine, and measure its speed. The checks need no data and no network."""
 
     def show(result: CheckResult) -> None:
         detail = result["detail"].replace("\n  ", "\n" + " " * 25)  # further lines align with the first

@@ -14,7 +14,10 @@ from ftcli.cli.tables import models_table, plain_table
 from ftcli.errors import InputError
 from ftcli.results import Evaluation, ModelScores
 
-_METRICS = "Such as macro_f1,bleu or file.py:function. By default, those that suit the data."
+_METRICS = (
+    "Compute these metrics, such as macro_f1,bleu or file.py:function. "
+    "By default, ftcli chooses metrics that suit the data."
+)
 _OF_BENCHMARKS = ("benchmark", "more_benchmarks", "shots", "chat_template")
 _OF_BOTH = ("run", "against", "limit", "output", "base_model", "overwrite", "as_json", "debug")
 _MAX_CLASSES = 12
@@ -23,10 +26,13 @@ _SENT = {"prompt": "the whole prompts", "text": "only each row's text", "complet
 
 
 Against = Annotated[
-    list[str] | None, typer.Option(metavar="MODEL", help="Compare with this model, not the base; may be repeated.")
+    list[str] | None,
+    typer.Option(metavar="MODEL", help="Compare with this model instead of the base model. You can repeat the flag."),
 ]
-Url = Annotated[str | None, common.for_a_server("Compare with this OpenAI-compatible server.", "URL")]
-Names = Annotated[list[str] | None, common.for_a_server("Which of its models; may be repeated.", "NAME")]
+Url = Annotated[str | None, common.for_a_server("Compare with the model on this OpenAI-compatible server.", "URL")]
+Names = Annotated[
+    list[str] | None, common.for_a_server("Ask the server for this model. You can repeat the flag.", "NAME")
+]
 MoreBenchmarks = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]  # as in --benchmark a b
 
 
@@ -36,10 +42,18 @@ def _for_benchmarks(text: str, *names: str, metavar: str | None = None) -> Any:
 
 Benchmarks = Annotated[
     list[str] | None,
-    _for_benchmarks("Tasks of lm-evaluation-harness, or their files, in place of rows.", metavar="NAME..."),
+    _for_benchmarks(
+        "Score these lm-evaluation-harness tasks instead of the evaluation data. Give task names or task YAML files.",
+        metavar="NAME...",
+    ),
 ]
-Shots = Annotated[int | None, _for_benchmarks("Examples before each item; by default the task's.", metavar="COUNT")]
-ChatTemplate = Annotated[bool, _for_benchmarks("Put the prompts in each model's chat template.", "--chat-template")]
+Shots = Annotated[
+    int | None,
+    _for_benchmarks("Put this many few-shot examples before each item. By default, the task decides.", metavar="COUNT"),
+]
+ChatTemplate = Annotated[
+    bool, _for_benchmarks("Format the benchmark's prompts with each model's chat template.", "--chat-template")
+]
 
 
 def evaluate(
@@ -47,14 +61,40 @@ def evaluate(
     run: common.AnyModel,
     more_benchmarks: MoreBenchmarks = None,
     against: Against = None,
-    data: Annotated[str | None, typer.Option(metavar="FILE", help="Rows to use, in place of data.eval.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, metavar="COUNT", help="Score a fixed sample of them.")] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Evaluate on this file instead of the recipe's data.eval.")
+    ] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="COUNT",
+            help=(
+                "Score a fixed sample of this many rows. "
+                "With --benchmark, score this many items from the start of each task."
+            ),
+        ),
+    ] = None,
     metrics: Annotated[list[str] | None, typer.Option(metavar="NAMES", help=_METRICS)] = None,
     choices: common.Choices = None,
-    turns: Annotated[str | None, typer.Option(metavar="last|all", help="Which of a chat's turns to answer.")] = None,
-    general: Annotated[str | None, typer.Option(metavar="FILE", help="General text, to measure forgetting on.")] = None,
-    corpus: Annotated[str | None, typer.Option(metavar="FILE", help="For embed: more passages to search.")] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl or .csv for the predictions.")] = None,
+    turns: Annotated[
+        str | None,
+        typer.Option(
+            metavar="last|all",
+            help="Answer only the last assistant turn of each conversation, or all of the assistant turns.",
+        ),
+    ] = None,
+    general: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Also compute the loss on this general text, to measure forgetting."),
+    ] = None,
+    corpus: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="For embed: add this file's passages to the passages that are searched."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write each row's predictions to this .jsonl or .csv file.")
+    ] = None,
     benchmark: Benchmarks = None,
     shots: Shots = None,
     chat_template: ChatTemplate = False,
@@ -74,7 +114,7 @@ def evaluate(
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Score a model beside its base or any other models, with confidence intervals."""
+    """Score a model and compare it with its base model or with other models. Scores have confidence intervals."""
     with guarded(as_json, debug), display() as observer:
         _require_one_kind(context, bool(benchmark))
         if benchmark:

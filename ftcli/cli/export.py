@@ -25,33 +25,87 @@ def _for_merging(text: str, metavar: str | None = None) -> Any:
 
 Format = Annotated[
     Literal["transformers", "gguf", "ollama"],
-    typer.Option(help="A folder for transformers and vLLM, a GGUF file for llama.cpp, or that with a Modelfile."),
+    typer.Option(
+        help=(
+            "transformers writes a folder for transformers and vLLM. gguf writes a GGUF file for llama.cpp. "
+            "ollama writes the GGUF file and a Modelfile."
+        )
+    ),
 ]
 Dtype = Annotated[
     Literal["auto", "fp32", "bf16", "fp16"],
-    typer.Option(help="auto is fp32 after a run in fp32, else the base model's."),
+    typer.Option(
+        help=(
+            "Save the weights in this type. auto uses the base model's type, or fp32 where that is needed, as after "
+            "a run in fp32."
+        )
+    ),
 ]
-AdapterOnly = Annotated[bool, typer.Option("--adapter-only", help="The LoRA alone, for vLLM or llama.cpp.")]
-BakePrompt = Annotated[bool, typer.Option("--bake-prompt", help="Put the recipe's prompt in the chat template.")]
-ShardSize = Annotated[str | None, typer.Option(metavar="SIZE", help="Of each file of weights; 5GB by default.")]
+AdapterOnly = Annotated[
+    bool, typer.Option("--adapter-only", help="Export only the LoRA adapter, unmerged, for vLLM or llama.cpp.")
+]
+BakePrompt = Annotated[
+    bool,
+    typer.Option(
+        "--bake-prompt",
+        help=(
+            "Build the recipe's system message and prompt template into the chat template, so that clients send only "
+            "their text."
+        ),
+    ),
+]
+ShardSize = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="Split the weights into files of at most this size. The default is 5GB."),
+]
 Quantize = Annotated[
-    str | None, typer.Option(metavar="TYPE", help="int4 or fp8 for vLLM; for GGUF, a type such as q8_0 or q4_k_m.")
+    str | None,
+    typer.Option(
+        metavar="TYPE", help="Quantise the weights: to int4 or fp8 for vLLM, or to a GGUF type such as q8_0 or q4_k_m."
+    ),
 ]
 ScoreRows = Annotated[
-    int | None, typer.Option(metavar="N", help="Score a quantised or merged export on so many rows; 200 by default.")
+    int | None,
+    typer.Option(
+        metavar="N",
+        help=(
+            "After --quantize or --merge, compare the export with the run on this many evaluation rows. "
+            "The default is 200, and 0 skips the comparison."
+        ),
+    ),
 ]
-Merge = Annotated[list[Path] | None, _for_merging("Another run of the same base. It can be repeated.", metavar="RUN")]
-MergeMethod = Annotated[Literal["linear", "ties", "dare"] | None, _for_merging("linear by default.")]
-MergeWeight = Annotated[list[float] | None, _for_merging("Once for each run, in order; 1 by default.", metavar="W")]
-MergeDensity = Annotated[float | None, _for_merging("What ties and dare keep; 0.5 by default.", metavar="SHARE")]
-LlamaCpp = Annotated[Path | None, _for_gguf("Where llama.cpp is, if it is not on PATH.", metavar="FOLDER")]
-DownloadConverter = Annotated[bool, _for_gguf("Get llama.cpp's converter, without asking.", "--download-converter")]
-NoCheck = Annotated[bool, typer.Option("--no-check", help="Do not try the export in its server.")]
+Merge = Annotated[
+    list[Path] | None,
+    _for_merging("Merge in the adapter of another run on the same base model. You can repeat the flag.", metavar="RUN"),
+]
+MergeMethod = Annotated[
+    Literal["linear", "ties", "dare"] | None,
+    _for_merging("Combine the adapters by this method. The default is linear."),
+]
+MergeWeight = Annotated[
+    list[float] | None,
+    _for_merging(
+        "Weight each adapter in the merge. Give the flag once for each run, in order. The default is 1.", metavar="W"
+    ),
+]
+MergeDensity = Annotated[
+    float | None,
+    _for_merging(
+        "For ties and dare: keep this fraction of each adapter's entries. The default is 0.5.", metavar="SHARE"
+    ),
+]
+LlamaCpp = Annotated[Path | None, _for_gguf("Use llama.cpp from this folder, if it is not on PATH.", metavar="FOLDER")]
+DownloadConverter = Annotated[
+    bool, _for_gguf("Download llama.cpp's GGUF converter without asking first.", "--download-converter")
+]
+NoCheck = Annotated[bool, typer.Option("--no-check", help="Skip testing the export in the program that will serve it.")]
 
 
 def export(
     run: common.Run,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The folder; RUN/export by default.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write to this folder. The default is RUN/export.")
+    ] = None,
     format: Format = "transformers",
     dtype: Dtype = "auto",
     bake_prompt: BakePrompt = False,
@@ -71,7 +125,7 @@ def export(
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Write the model for a server, with any adapter merged in, and try it there."""
+    """Save a run's model for serving, with any adapter merged in, and test it in the serving program."""
     with guarded(as_json, debug), display() as observer:
         result = api.export(
             run,
@@ -156,15 +210,17 @@ def _proven(proof: Proof) -> str:
 
 def push(
     run: common.Run,
-    repo: Annotated[str, typer.Argument(metavar="REPO", help="A model's name on the Hub, such as you/tickets.")],
-    export: Annotated[Path | None, typer.Option(metavar="FOLDER", help="The export; RUN/export by default.")] = None,
-    public: Annotated[bool, typer.Option("--public", help="Let everyone see it.")] = False,
+    repo: Annotated[str, typer.Argument(metavar="REPO", help="The Hub repository to upload to, such as you/tickets.")],
+    export: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Upload this export. The default is RUN/export.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Make the repository public.")] = False,
     base_model: common.BaseModel = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Upload an export to the Hugging Face Hub, privately, with its card."""
+    """Upload an export and its model card to the Hugging Face Hub. The repository is private by default."""
     with guarded(as_json, debug), display() as observer:
         result = api.push(
             run, repo, export=export, public=public, overwrite=overwrite, base_model=base_model, observer=observer

@@ -16,7 +16,8 @@ from ftcli.errors import InputError
 from ftcli.results import Answer
 
 _Images = Annotated[
-    list[str] | None, typer.Option(metavar="FILE", help="An image or its URL, to go with the prompt; may be repeated.")
+    list[str] | None,
+    typer.Option(metavar="FILE", help="Attach this image file or URL to the prompt. You can repeat the flag."),
 ]
 
 
@@ -24,26 +25,50 @@ def _for_making(text: str, metavar: str | None = None) -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="Making training rows")
 
 
-_Samples = Annotated[int, _for_making("Answers to draw for each row.", "COUNT")]
-_Rewards = Annotated[list[str] | None, _for_making("Score them by any of grpo's rewards; may be repeated.", "NAME")]
-_Keep = Annotated[
-    Literal["all", "passing", "best", "pairs"] | None, _for_making("Write these answers as rows that train reads.")
+_Samples = Annotated[int, _for_making("Sample this many answers for each row.", "COUNT")]
+_Rewards = Annotated[
+    list[str] | None,
+    _for_making("Score each answer with this reward, written as in trainer.rewards. You can repeat the flag.", "NAME"),
 ]
-_MinReward = Annotated[float | None, _for_making("The least reward of an answer that is kept.")]
+_Keep = Annotated[
+    Literal["all", "passing", "best", "pairs"] | None,
+    _for_making(
+        "Write answers as training rows. all keeps every distinct answer, passing keeps answers that reach "
+        "--min-reward, best keeps each row's best answer, and pairs keeps its best and worst as a preference pair."
+    ),
+]
+_MinReward = Annotated[float | None, _for_making("Keep an answer only if its reward is at least this value.")]
 _Exclude = Annotated[
-    list[str] | None, _for_making("Leave out this file's rows, or this run's or recipe's data.eval.", "FILE")
+    list[str] | None,
+    _for_making(
+        "Skip prompts that are in this data file, or in the data.eval of this run or recipe. You can repeat the flag.",
+        "FILE",
+    ),
 ]
 
 
 def generate(
     run: common.AnyModel,
-    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="One prompt; - reads stdin.")] = None,
-    data: Annotated[str | None, typer.Option(metavar="FILE", help="Answer every row of this instead.")] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl or .csv for those answers.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="The prompt to answer. Write - to read it from stdin.")
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Answer every row of this file instead of one prompt.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the answers for --data to this .jsonl or .csv file.")
+    ] = None,
     columns: common.Columns = None,
     image: _Images = None,
     answer: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="An answer, passage or second text to score.")
+        str | None,
+        typer.Option(
+            metavar="TEXT",
+            help=(
+                "The text to score with the prompt: an answer for a reward model, a passage for a reranker, or the "
+                "second text for a classifier of pairs."
+            ),
+        ),
     ] = None,
     choices: common.Choices = None,
     like: common.Like = None,
@@ -70,7 +95,10 @@ def generate(
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Answer one prompt or a file of them, or make training rows. A head gives labels, scores or vectors."""
+    """Answer a prompt or a file of prompts, or make training rows from the answers.
+
+    A classifier gives labels, a reward model or reranker gives scores, and an embedding model gives vectors.
+    """
     with guarded(as_json, debug), display() as observer:
         if prompt == "-":
             prompt = sys.stdin.read().removesuffix("\n")
@@ -147,7 +175,7 @@ def chat(
     base_model: common.BaseModel = None,
     debug: Debug = False,
 ) -> None:
-    """Talk to the model. A reward model scores the answers that you type."""
+    """Chat with a model in the terminal. With a reward model, you type the answers too, and it scores them."""
     with guarded(False, debug):
         values = common.columns(columns)
         sampling = common.sampling(max_new_tokens, temperature, top_p, top_k)

@@ -11,9 +11,12 @@ from ftcli import api
 from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, out, print_json
 from ftcli.cli.progress import Display
 
-_FROM = "Convert a config of Axolotl, LLaMA-Factory, TRL, ms-swift or Ludwig, or a script for ms-swift or Unsloth."
-_TRAINERS = "sft, dpo, kto, reward, gkd, grpo, classify, rerank or embed."
-_COLUMNS = "Columns: each a name, or a template such as 'Ticket: {text}'"
+_FROM = "Convert this Axolotl, LLaMA-Factory, TRL, ms-swift or Ludwig config, or this ms-swift or Unsloth script."
+_TRAINERS = (
+    "Choose the training method: sft, dpo, kto, reward, gkd, grpo, classify, rerank or embed. "
+    "By default, init chooses from the data."
+)
+_COLUMNS = "Columns: give a column's name, or a template such as 'Ticket: {text}'"
 
 
 def _column(meaning: str) -> object:
@@ -21,30 +24,56 @@ def _column(meaning: str) -> object:
 
 
 def init(
-    data: Annotated[str | None, typer.Argument(metavar="DATA", help="A file, folder, URL or Hub data set.")] = None,
-    example: Annotated[str | None, typer.Option(metavar="NAME", help="Copy a shipped recipe and its data.")] = None,
+    data: Annotated[
+        str | None, typer.Argument(metavar="DATA", help="The training data: a file, a folder, a URL or a Hub data set.")
+    ] = None,
+    example: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Copy an example recipe that comes with ftcli, and its data.")
+    ] = None,
     config: Annotated[Path | None, typer.Option("--from", metavar="FILE", help=_FROM)] = None,
-    devices: Annotated[int | None, typer.Option(min=1, metavar="N", help="With --from: how many it ran on.")] = None,
-    from_run: Annotated[Path | None, typer.Option(metavar="RUN", help="Go on from this run's model.")] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The recipe to write.")] = None,
+    devices: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="With --from: the number of devices that the config ran on, which its batch size depends on.",
+        ),
+    ] = None,
+    from_run: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Write a recipe that continues training this run's model.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the recipe to this file.")] = None,
     trainer: Annotated[str | None, typer.Option(metavar="NAME", help=_TRAINERS)] = None,
-    base_model: Annotated[str | None, typer.Option(metavar="MODEL", help="A Hub id or a folder.")] = None,
-    teacher: Annotated[str | None, typer.Option(metavar="MODEL", help="For gkd.")] = None,
-    reward: Annotated[list[str] | None, typer.Option(metavar="NAME", help="For grpo; may be repeated.")] = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
-    prompt: Annotated[str | None, _column("What the model is asked, or is to classify.")] = None,
-    completion: Annotated[str | None, _column("The answer.")] = None,
-    chosen: Annotated[str | None, _column("The better answer of a pair.")] = None,
-    rejected: Annotated[str | None, _column("The worse answer of a pair.")] = None,
-    label: Annotated[str | None, _column("A class, a passage's relevance, or for kto good or bad.")] = None,
-    query: Annotated[str | None, _column("For rerank and embed: the query.")] = None,
-    positive: Annotated[str | None, _column("The passage or passages that answer it.")] = None,
-    negative: Annotated[str | None, _column("The passage or passages that do not.")] = None,
-    passages: Annotated[str | None, _column("In their place: passages whose relevance is in --label.")] = None,
-    second_text: Annotated[str | None, _column("For classify: the second text of a pair.")] = None,
-    messages: Annotated[str | None, _column("A list of messages.")] = None,
-    images: Annotated[str | None, _column("A row's image or images.")] = None,
-    text: Annotated[str | None, _column("Raw text.")] = None,
+    base_model: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The model to fine-tune, as a Hub id or a folder.")
+    ] = None,
+    teacher: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="For gkd: the teacher model to distil from.")
+    ] = None,
+    reward: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="For grpo: a built-in reward or file.py:function. You can repeat the flag."),
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="Put this system message in the recipe.")] = None,
+    prompt: Annotated[str | None, _column("The column with the prompt, or with the text to classify.")] = None,
+    completion: Annotated[str | None, _column("The column with the answer.")] = None,
+    chosen: Annotated[str | None, _column("The column with the better answer of a pair.")] = None,
+    rejected: Annotated[str | None, _column("The column with the worse answer of a pair.")] = None,
+    label: Annotated[
+        str | None,
+        _column("The column with the class (classify), the relevance (rerank, embed), or good or bad (kto)."),
+    ] = None,
+    query: Annotated[str | None, _column("For rerank and embed: the column with the query.")] = None,
+    positive: Annotated[str | None, _column("The column with the passages that answer the query.")] = None,
+    negative: Annotated[str | None, _column("The column with the passages that do not answer the query.")] = None,
+    passages: Annotated[
+        str | None,
+        _column("The column with passages whose relevance is in --label. It replaces --positive and --negative."),
+    ] = None,
+    second_text: Annotated[str | None, _column("For classify: the column with the second text of a pair.")] = None,
+    messages: Annotated[str | None, _column("The column with a conversation, as a list of messages.")] = None,
+    images: Annotated[str | None, _column("The column with each row's image or images.")] = None,
+    text: Annotated[str | None, _column("The column with raw text, which is trained with no chat template.")] = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     debug: Debug = False,

@@ -10,14 +10,31 @@ from ftcli import api
 from ftcli.cli.common import AsJson, Debug, Overrides, guarded, out, print_json, say
 from ftcli.cli.progress import display
 
-Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="The GPU, such as h100, a100, l40s or rtx4090.")]
-Planned = Annotated[str, typer.Argument(metavar="RECIPE|MODEL", help="A recipe, a run, a model's folder or a Hub id.")]
-GpuMemory = Annotated[str | None, typer.Option(metavar="SIZE", help="For any other GPU: its memory, such as 96GB.")]
-Teraflops = Annotated[float | None, typer.Option(help="For any other GPU: its dense rate in bf16.")]
-Gpus = Annotated[int, typer.Option(help="How many, over all machines.")]
-Price = Annotated[float | None, typer.Option(help="What one GPU costs for an hour.")]
-Length = Annotated[int | None, typer.Option(metavar="TOKENS", help="Plan for rows this long, from the config alone.")]
-HostMemory = Annotated[str | None, typer.Option(metavar="SIZE", help="A machine's CPU memory, such as 512GB.")]
+Gpu = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Plan for this GPU, such as h100, a100, l40s or rtx4090.")
+]
+Planned = Annotated[
+    str,
+    typer.Argument(
+        metavar="RECIPE|MODEL", help="What to plan for: a recipe, a run folder, or a model's folder or Hub id."
+    ),
+]
+GpuMemory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="The memory of a GPU that --gpu does not know, such as 96GB.")
+]
+Teraflops = Annotated[float | None, typer.Option(help="The dense bf16 TFLOP/s of a GPU that --gpu does not know.")]
+Gpus = Annotated[int, typer.Option(help="Plan for this many GPUs in total, across all machines.")]
+Price = Annotated[float | None, typer.Option(help="Estimate the cost from this price per GPU-hour.")]
+Length = Annotated[
+    int | None,
+    typer.Option(
+        metavar="TOKENS", help="Assume rows of this many tokens, and read only the model's config instead of the data."
+    ),
+]
+HostMemory = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="The CPU memory of each machine, such as 512GB. Offloading must fit in it."),
+]
 
 
 def plan(
@@ -33,7 +50,7 @@ def plan(
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Estimate memory, time and cost on GPUs that are not here, and choose an engine that fits."""
+    """Estimate a run's memory, time and cost on GPUs that you name, and find engine settings that fit them."""
     with guarded(as_json, debug):
         with display() as observer:
             facts = api.plan(

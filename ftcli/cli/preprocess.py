@@ -9,8 +9,12 @@ from ftcli import api
 from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, guarded, print_json, warn
 from ftcli.cli.progress import display
 
-Show = Annotated[str, typer.Option(metavar="COUNT|FILE:LINE", help="How many examples to print, or which row.")]
-Dump = Annotated[Path | None, typer.Option(metavar="FILE", help="Write every training row's tokens as JSON Lines.")]
+Show = Annotated[
+    str, typer.Option(metavar="COUNT|FILE:LINE", help="Print this many examples, or the whole row at FILE:LINE.")
+]
+Dump = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write every training row's tokens to this JSON Lines file.")
+]
 
 
 def preprocess(
@@ -21,7 +25,7 @@ def preprocess(
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Dry run: show exactly what would be trained on. Loads no weights, and fills the cache for train."""
+    """Do a dry run: show exactly what would be trained on. It loads no weights, and caches the tokens for train."""
     with guarded(as_json, debug):
         with display() as observer:
             facts = api.preprocess(recipe_path, overrides or (), show=show, dump=dump, observer=observer)

@@ -10,18 +10,24 @@ from ftcli.cli.common import Debug, guarded
 from ftcli.cli.progress import Display
 from ftcli.processes import LOOPBACK
 
-_MODEL = "A run, a checkpoint, a recipe, or a model's or an adapter's folder or Hub id."
+_MODEL = "The model to serve: a run folder, a checkpoint, a recipe, or the folder or Hub id of a model or adapter."
 
 
 def serve(
     run: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)],
-    host: Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs a key.")] = LOOPBACK,
-    port: Annotated[int, typer.Option(help="The port; 0 is any that is free.")] = 8000,
+    host: Annotated[
+        str, typer.Option(help="Listen on this address. An address other than loopback needs --api-key-variable.")
+    ] = LOOPBACK,
+    port: Annotated[int, typer.Option(help="Listen on this port. 0 picks a free port.")] = 8000,
     api_key_variable: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The environment variable with the key that clients must give.")
+        str | None,
+        typer.Option(metavar="NAME", help="Require clients to send the API key that is in this environment variable."),
     ] = None,
     bake_prompt: Annotated[
-        bool, typer.Option("--bake-prompt", help="Put the run's system message and template around what is sent.")
+        bool,
+        typer.Option(
+            "--bake-prompt", help="Add the run's system message and prompt template to the text that clients send."
+        ),
     ] = False,
     like: common.Like = None,
     base: common.Base = False,
@@ -33,7 +39,7 @@ def serve(
     base_model: common.BaseModel = None,
     debug: Debug = False,
 ) -> None:
-    """Serve the model to any OpenAI client, until Ctrl-C. A request's sampling parameters override the flags."""
+    """Serve a model over an OpenAI-compatible API until Ctrl-C. A request's sampling parameters override the flags."""
     with guarded(False, debug):
         api.serve(
             run,

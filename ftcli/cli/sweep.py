@@ -13,21 +13,44 @@ from ftcli.streams import outlive_readers
 from ftcli.training.stopping import watch_signals
 
 Varied = Annotated[
-    list[str], typer.Argument(metavar="KEY=VALUES...", help="Values such as 8,32; with --trials, ranges as 1e-5..1e-3.")
+    list[str],
+    typer.Argument(
+        metavar="KEY=VALUES...",
+        help=(
+            "The recipe keys to vary. List values, as in adapter.r=8,32. "
+            "With --trials, you can also give a range such as 1e-5..1e-3."
+        ),
+    ),
 ]
 
 
 def sweep(
     recipe: RecipePath,
     varied: Varied,
-    trials: Annotated[int | None, typer.Option(metavar="N", help="Let Optuna choose N trials, and not a grid.")] = None,
-    metric: Annotated[str | None, typer.Option(metavar="NAME", help="What to rank by, such as macro_f1.")] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The folder; runs/NAME-sweep.")] = None,
-    parallel: Annotated[int | None, typer.Option(metavar="N", help="Trials at once; one for each GPU.")] = None,
+    trials: Annotated[
+        int | None, typer.Option(metavar="N", help="Run N trials that Optuna chooses, instead of every combination.")
+    ] = None,
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Rank the trials by this metric, such as macro_f1.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="Write to this folder. The default is runs/NAME-sweep, where NAME is the recipe's name.",
+        ),
+    ] = None,
+    parallel: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="Run N trials at a time. The default is as many as there are GPUs for, or 1 on a CPU."
+        ),
+    ] = None,
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Train with several settings, and rank the runs. The same command resumes."""
+    """Train a recipe with several settings, and rank the runs. Run the same command again to resume a stopped sweep."""
     outlive_readers()
 
     def announce() -> None:

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from ftcli.recipe.schema import Recipe
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in the output folder.")]
-ResumeFrom = Annotated[Path | None, typer.Option(metavar="CHECKPOINT", help="Resume from this one, not the latest.")]
+ResumeFrom = Annotated[
+    Path | None,
+    typer.Option(metavar="CHECKPOINT", help="Resume from this checkpoint instead of the latest checkpoint."),
+]
 
 
 def train(
@@ -29,7 +32,7 @@ def train(
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Train, evaluate and save. The same command resumes a run that was stopped."""
+    """Train a model from a recipe, evaluate it and save it. Run the same command again to resume a stopped run."""
     run_train(recipe_path, overrides, overwrite, resume_from, as_json, debug)
 
 

@@ -11,7 +11,11 @@ from ftcli.errors import InputError
 from ftcli.recipe.document import RecipeError
 
 Arguments = Annotated[
-    list[str], typer.Argument(metavar="RECIPE... [KEY=VALUE]...", help="Recipes, then overrides for all of them.")
+    list[str],
+    typer.Argument(
+        metavar="RECIPE... [KEY=VALUE]...",
+        help="The recipes to check, followed by any overrides. The overrides apply to every recipe.",
+    ),
 ]
 
 
@@ -45,7 +49,9 @@ def validate(arguments: Arguments, as_json: AsJson = False, debug: Debug = False
 
 
 def schema(
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print a table of keys instead.")] = False,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print a Markdown table of the recipe keys instead of the schema.")
+    ] = False,
 ) -> None:
     """Print the recipe's JSON Schema, for completion and checks in an editor."""
     from ftcli.recipe.keys import json_schema, reference
