@@ -22,9 +22,9 @@ Command = Annotated[list[Text], BeforeValidator(_words, json_schema_input_type=T
 
 class _RunsCommand(Section):
     command: Command = Field(default_factory=list)
-    """A program with its arguments, as a line or a list. No shell reads it."""
+    """The program to run and its arguments, as one line or a list. It is not run through a shell."""
     folder: AbsolutePath | None = None
-    """Where the command runs; null is the recipe's folder."""
+    """The command's working directory. null uses the recipe's folder."""
 
     @model_validator(mode="before")
     @classmethod
@@ -39,13 +39,14 @@ class McpServer(_RunsCommand):
     """Names an MCP server whose tools the model may call."""
 
     url: WebAddress | None = None
-    """For an MCP server: its address for streamable HTTP, in place of a command."""
+    """For an MCP server: its streamable HTTP address. Give either url or command."""
     api_key_variable: Text | None = None
     """For an MCP server at a url: the environment variable that holds its bearer token."""
     only: list[Text] = Field(default_factory=list)
-    """For an MCP server: the names of the tools to offer; empty is all of them."""
+    """For an MCP server: the names of the tools to offer the model. An empty list offers every tool."""
     shared: bool = False
-    """For an MCP server: use one session for all rollouts. That is faster, and right only if it keeps no state."""
+    """For an MCP server: use one session for all rollouts. That is faster, but correct only if the server keeps no
+    state."""
 
     @model_validator(mode="after")
     def _has_one_place(self) -> Self:
@@ -58,13 +59,13 @@ class AgentProgram(_RunsCommand):
     """Names the user's own agent, which plays each rollout by calling the policy as it would call OpenAI."""
 
     function: FunctionName | None = None
-    """The agent as file.py:function, in place of a command."""
+    """The agent, written as file.py:function. Give either function or command."""
     timeout: Seconds = 600
-    """Seconds that the agent may go without calling the model or ending, after which its rollout has failed."""
+    """A rollout fails if the agent goes this many seconds without calling the model or finishing."""
     max_calls: Count = 100
-    """The most answers that a rollout may ask the model for."""
+    """The maximum number of calls to the model in one rollout."""
     at_once: Count = 64
-    """The most rollouts that each training process runs at a time. Each rollout is a process."""
+    """The maximum number of rollouts that each training process runs at a time. Each rollout is a separate process."""
 
     @model_validator(mode="after")
     def _has_one_program(self) -> Self:

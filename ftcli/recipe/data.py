@@ -138,15 +138,15 @@ class Roles(Section):
     """Says what the rows' messages call each role. A name that is not listed keeps its usual meaning."""
 
     system: list[PublicText] = Field(default_factory=list)
-    """The names for a system message."""
+    """The role names in the data that mean a system message."""
     user: list[PublicText] = Field(default_factory=list)
-    """The names for the user, whose messages are not trained."""
+    """The role names in the data that mean the user. The user's messages are not trained on."""
     assistant: list[PublicText] = Field(default_factory=list)
-    """The names for the assistant, whose messages are the answers."""
+    """The role names in the data that mean the assistant. The assistant's messages are the answers."""
     tool_call: list[PublicText] = Field(default_factory=list)
-    """The names for a message whose text is the assistant's call of a tool."""
+    """The role names in the data that mean a tool call by the assistant."""
     tool: list[PublicText] = Field(default_factory=list)
-    """The names for a tool's result."""
+    """The role names in the data that mean a tool's result."""
 
     @model_validator(mode="after")
     def _each_name_once(self) -> "Roles":
@@ -167,84 +167,104 @@ class Columns(Section):
     """Says which of a row's columns hold its prompt, its answer and its other parts."""
 
     system: PublicText | None = None
-    """A template for the system message."""
+    """A template for the system message. In a template, {name} is replaced by the row's value in the column name."""
     prompt: PublicText | None = None
-    """A template for the user's message or the text to classify, such as "{text}"; null looks for a known column."""
+    """A template for the user's message or the text to classify, such as "{text}". null finds the column by its
+    name."""
     fallback_prompt: PublicText | None = None
-    """A template in place of prompt, for rows in which a column that only prompt uses is blank."""
+    """A second prompt template. A row gets it instead of prompt if a column that only prompt uses is blank in that
+    row."""
     completion: PublicText | None = None
-    """A template for the answer to train on, or for grpo the right answer; null looks for a known column."""
+    """A template for the answer to train on. For grpo, it is the correct answer that rewards compare with. null finds
+    the column by its name."""
     history: PublicText | None = None
-    """The column with the exchanges before the prompt, as [[question, answer], ...]. Their answers are trained too."""
+    """The column with the turns before the prompt, as [[question, answer], ...]. Their answers are trained on too."""
     messages: PublicText | None = None
-    """The column that holds a list of messages; null looks for messages or conversations."""
+    """The column that holds a list of messages. null looks for a column named messages or conversations."""
     roles: Roles | None = None
-    """Other names for the messages' roles, as in {user: [customer], assistant: [agent]}."""
+    """Maps the data's role names to the standard roles, as in {user: [customer], assistant: [agent]}."""
     tools: Tools | None = None
-    """The column with each row's tool definitions, or a .json file for all rows; null looks for tools or functions."""
+    """The column with each row's tool definitions, or a .json file of tools for all rows. null looks for a column named
+    tools or functions."""
     images: PublicText | None = None
-    """The column with a row's image or images: paths, URLs or bytes. null looks for one to fill <image> markers."""
+    """The column with a row's image or images, as paths, URLs or bytes. null looks for an image column if rows have
+    <image> markers."""
     text: PublicText | None = None
-    """A template for raw text, all of which is trained, with no chat template."""
+    """A template for raw text. Every token of raw text is trained on, and no chat template is applied."""
     chosen: PublicText | None = None
-    """For dpo and reward: a template for the better answer; null looks for a known column."""
+    """For dpo and reward: a template for the better answer. null finds the column by its name."""
     rejected: PublicText | None = None
-    """For dpo and reward: a template for the worse answer; null looks for a known column."""
+    """For dpo and reward: a template for the worse answer. null finds the column by its name."""
     label: PublicText | None = None
-    """The column with classify's label, the relevance of passages, or kto's good or bad; null looks for a known one."""
+    """The column with the class (classify), the passages' relevance (rerank, embed), or good or bad (kto). null finds
+    the column by its name."""
     label_separator: PublicText | None = None
-    """For classify: what stands between a row's several labels, such as a comma; null takes only a list as several."""
+    """For classify: the text that separates a row's labels, such as a comma. With null, a row has several labels only
+    if its value is a list."""
     second_text: PublicText | None = None
-    """For classify: a template for a second text, which makes a pair with the prompt, such as "{hypothesis}"."""
+    """For classify: a template for a second text, such as "{hypothesis}". The model classifies it and the prompt as a
+    pair."""
     query: PublicText | None = None
-    """For rerank and embed: a template for the query; null looks for a known column."""
+    """For rerank and embed: a template for the query. null finds the column by its name."""
     positive: PublicText | None = None
-    """For rerank and embed: a template for the passage that answers it, or a column of several, such as "{pos}"."""
+    """For rerank and embed: a template for the passage that answers the query, such as "{pos}". The column may hold a
+    list of passages."""
     negative: PublicText | None = None
-    """For rerank and embed: likewise for the passages that do not; null looks for known columns."""
+    """For rerank and embed: a template for the passages that do not answer the query. null finds the columns by their
+    names."""
     passages: PublicText | None = None
-    """For rerank and embed, in place of positive and negative: the passages whose relevance is in label."""
+    """For rerank and embed: a template for passages whose relevance is in the label column. Use it instead of positive
+    and negative."""
     margin: PublicText | None = None
-    """For reward: the column with the least lead that the chosen answer should have; null looks for margin."""
+    """For reward: the column that says by how much the chosen answer should outscore the rejected answer. null looks
+    for a column named margin."""
     map: Mappings | None = None
-    """New text for columns' values, as in {label: {1: billing}}; or for a column, a file with the two side by side."""
+    """Replaces values in columns, as in {label: {1: billing}}. A column can instead name a file that lists old and new
+    values."""
 
 
 class _Where(Section):
     path: Location
-    """A file, a glob, a folder, a URL or a Hub data set."""
+    """Where the data is: a file, a glob, a folder, a URL or a Hub data set."""
     format: Format = Format.AUTO
-    """How to read the files; auto goes by extension. text makes a row of each file, lines of each line."""
+    """The file format. auto chooses by the extension. text makes one row of each file, and lines makes one row of each
+    line."""
     encoding: PublicText | None = None
-    """The text encoding, such as cp1251; null guesses it, and warns unless it is Unicode."""
+    """The text encoding, such as cp1251. null detects the encoding, and warns if it is not Unicode."""
     separator: Annotated[str, Field(min_length=1, max_length=1), Mark.PUBLIC] | None = None
-    """For CSV: the character between cells; null finds a comma, semicolon, tab or bar."""
+    """For CSV: the character between cells. null detects a comma, semicolon, tab or vertical bar."""
     quoted: bool = True
-    """For CSV: whether double quotes may enclose a cell; false reads them as text."""
+    """For CSV: whether double quotes may enclose a cell. false reads quotes as ordinary text."""
     sheet: Text | None = None
-    """For xlsx: the sheet to read; null finds the one that has the columns."""
+    """For xlsx: the sheet to read. null finds the sheet that has the needed columns."""
     field: Text | None = None
-    """For a JSON file that is one object: the key that holds the rows; null finds the only list of objects."""
+    """For a JSON file that is one object: the key that holds the rows. null uses the object's only list of objects."""
     config: PublicText | None = None
-    """For a Hub data set: its configuration."""
+    """For a Hub data set: the name of the configuration (subset) to read."""
     split: PublicText | None = None
-    """For a Hub data set or a folder: the split; null is train, or under data.eval validation or else test."""
+    """For a Hub data set or a folder: the split to read. null reads train. Under data.eval, null reads validation, or
+    test if there is no validation split."""
     revision: PublicText | None = None
-    """For a Hub data set: a branch, tag or commit."""
+    """For a Hub data set: the branch, tag or commit to read."""
     parser: Literal["ftcli", "datasets"] = "ftcli"
-    """For a Hub data set in CSV or JSON: datasets lets that library parse slices, and what ftcli cannot read."""
+    """For a Hub data set in CSV or JSON: datasets lets the datasets library parse sliced splits and files that ftcli
+    cannot read. That library may turn text such as 007 into 7."""
     first: Count | None = None
-    """Read only this many rows, from the start. where and limit then choose among them."""
+    """Read only this many rows from the start of the data. The keys where and limit then apply to these rows."""
     where: Conditions | None = None
     """Use only rows with these values, as in {reward: 1, language: [en, de], score: {min: 4}, tag: {not: spam}}."""
     match: Literal["loose", "exact"] = "loose"
-    """How where compares: loose ignores case and Unicode form, and looks inside lists; exact takes text as it is."""
+    """How the where filter compares values. loose ignores case and Unicode form, and looks inside lists. exact compares
+    the text as it is."""
     limit: Count | None = None
-    """Use at most this many rows, sampled from all that where keeps; the sample is the same in every run."""
+    """Use a random sample of at most this many rows, taken after the where filter. The sample is the same in every
+    run."""
     weight: Annotated[float, Field(gt=0, le=1000)] = 1
-    """How many times an epoch visits each row: 2 repeats them, and 0.5 takes half, another half each epoch."""
+    """How many times each row is used in an epoch. 2 uses every row twice. 0.5 uses half of the rows, and a different
+    half in each epoch."""
     streaming: bool = False
-    """For data.train: tokenise while training, a buffer at a time. weight is then the source's share of the rows."""
+    """For data.train: read and tokenise the rows during training instead of before it. weight then sets this source's
+    share of the rows."""
 
     @field_validator("encoding")
     @classmethod
@@ -278,15 +298,16 @@ class HeldOut(Section):
     """Says which rows are taken out of the training data to evaluate on."""
 
     hold_out: PositiveCountOrShare
-    """The rows of data.train to evaluate on instead: a count, or a share below 1."""
+    """How many rows to take out of data.train for evaluation: a count, or a fraction below 1."""
     limit: Count | None = None
     """Hold out at most this many rows."""
     group_by: PublicText | None = None
-    """A column, such as task_id. Rows with the same value in it stay on one side."""
+    """A column, such as task_id. Rows with the same value in it go either all to training or all to evaluation."""
     stratify_by: PublicText | None = None
-    """A column, such as label. Each of its values gets its share of the held-out rows."""
+    """A column, such as label. Each of its values is held out in proportion to its number of rows."""
     draw_from: Literal["all", "kept"] = "all"
-    """all draws from every row. kept draws after long rows are dropped, so the limit and the templates change it."""
+    """Which rows can be held out. all chooses among every row. kept chooses after long rows are dropped, so the choice
+    changes with the length limit and the templates."""
 
 
 def _kind(value: Any) -> str:
@@ -305,22 +326,26 @@ _Written = Path | Source | list[Path | Source]
 
 class _Sources(Section):
     train: Annotated[_Train, short_form("train", _Written)]
-    """The training data: a path, a mapping with a path and options, or a list of those."""
+    """The training data: a path, a mapping with a path and options, or a list of such sources."""
     eval: Annotated[_Eval | None, short_form("eval", _Written | PositiveCountOrShare | HeldOut | None)] = None
-    """The evaluation data, in the same forms; or a count or share of data.train to hold out."""
+    """The evaluation data, written like data.train. A count or a fraction instead holds out that many rows of
+    data.train."""
 
 
 class Data(Columns, _Sources):
     """Names the rows to train and evaluate on, and says how their columns are read."""
 
     shuffle: Literal["by_image"] | bool = True
-    """Visit the rows in a new order each epoch. by_image keeps those about one image together, to compute it once."""
+    """Shuffle the rows in each epoch. by_image also keeps rows with the same image together, so that the image is
+    computed once."""
     deduplicate: bool = False
-    """Drop each training row whose tokens are those of an earlier one."""
+    """Drop each training row that has the same tokens as an earlier row."""
     on_overlap: Literal["drop", "keep"] = "drop"
-    """What becomes of a training row that has an evaluation row's prompt. With keep, the scores are flattered."""
+    """What to do with a training row that has the same prompt as an evaluation row. keep inflates the evaluation
+    scores."""
     on_error: Literal["stop", "skip"] = "stop"
-    """What a bad row does: stop lists the first few, and skip drops and counts them."""
+    """What to do with rows that cannot be used. stop lists the first few bad rows and exits. skip drops them and
+    reports the count."""
 
     def sources(self, only: Literal["train", "eval"] | None = None) -> Iterator[tuple[str, Source]]:
         """Yields each source with its key, such as data.train or data.eval.1."""
@@ -400,27 +425,35 @@ class Preprocessing(Section):
     """Sets the chat template, the length limit, and which tokens are trained."""
 
     global_max_sequence_length: Annotated[int, Field(ge=2)] | None = None
-    """The most tokens in prompt, answer and stop token together; null is the model's context."""
+    """The length limit: the maximum number of tokens in a row's prompt, answer and stop token together. null uses the
+    model's context length."""
     overflow: Overflow = Overflow.TRUNCATE
-    """What happens to a longer row: cut its end, shorten its prompt, drop it, or stop."""
+    """What to do with a row over the length limit. truncate cuts its end, truncate_prompt shortens its prompt, drop
+    removes the row, and error stops the command."""
     keep_prompt: KeepPrompt = KeepPrompt.END
-    """With truncate_prompt: keep the prompt's start, its end, or both and not its middle."""
+    """With overflow: truncate_prompt, the part of the prompt to keep. both keeps the start and the end, and cuts the
+    middle."""
     split_documents: bool | None = None
-    """For longer raw text: true trains all of it in windows, and false only its start. null goes by overflow."""
+    """For raw text over the length limit: true splits it into windows and trains on all of them, and false trains only
+    on the first window. null splits it unless overflow is drop or error."""
     chat_template: ChatTemplate = "auto"
-    """auto is the tokenizer's; none joins prompt and answer; chatml_tools is ChatML with tools; or a .jinja file."""
+    """The chat template. auto uses the tokenizer's template, none joins the prompt and the answer as plain text, and
+    chatml_tools is ChatML with tool calls. You can also give the path of a .jinja file."""
     chat_template_args: Annotated[dict[str, Any], BeforeValidator(_typed), Mark.PUBLIC] = Field(default_factory=dict)
-    """Variables for the chat template, such as enable_thinking: false."""
+    """Variables that are passed to the chat template, such as enable_thinking: false."""
     train_on: TrainOn = TrainOn.ANSWERS
-    """Which tokens of a conversation are trained: each answer's, the last answer's, or all."""
+    """Which tokens of a conversation are in the loss: every assistant answer, only the last answer, or every token."""
     ignore_message_keys: list[str] | Literal["all"] = Field(default_factory=list)
-    """Keys of messages and calls to leave out. Any other that nothing reads is an error, unless this is all."""
+    """Fields of messages and tool calls to ignore. A field that neither ftcli nor the chat template uses is an error
+    unless it is listed here. all ignores every such field."""
     special_tokens: Literal["auto", "text", "parse"] = "auto"
-    """What a special token spelt out in the data is. auto: text under a chat template, an error without one."""
+    """How to read a special token that is written out in the data, such as <eos>. text keeps it as ordinary text, and
+    parse reads it as the token. auto means text if there is a chat template, and is an error otherwise."""
     new_special_tokens: list[PublicText] = Field(default_factory=list)
-    """Tokens to add to the tokenizer. Their embedding rows are trained and saved, with an adapter too."""
+    """Special tokens to add to the tokenizer. Their embedding rows are trained and saved, even when you train an
+    adapter."""
     max_image_pixels: Annotated[int, Field(ge=1024)] | None = None
-    """Scale larger images down to about this many pixels, which bounds their tokens; null is the model's own limit."""
+    """Scale larger images down to about this many pixels, which limits their tokens. null uses the model's limit."""
 
     @property
     def replaces_template(self) -> bool:

@@ -38,7 +38,7 @@ class BuiltIn(Section):
     """Names one of ftcli's metrics, a family of them, or auto for those that suit the data."""
 
     type: Literal[("auto", *FAMILIES, *FAMILY_OF)]  # type: ignore[valid-type]
-    """The kind of metric; see docs/how-to/evaluating.md."""
+    """The kind of metric. docs/how-to/evaluating.md describes each kind."""
 
 
 class Function(Section):
@@ -47,11 +47,12 @@ class Function(Section):
     type: Literal["python"]
     """The kind of metric."""
     function: FunctionName
-    """For python: file.py:function. Higher is better."""
+    """For python: the function that scores the answers, as file.py:function. A higher score must be better."""
     messages: bool | None = None
-    """For python: whether it gets lists of messages, or text; null is as the rows have their prompts."""
+    """For python: true passes the function lists of messages, and false passes it text. null uses the form that the
+    rows' prompts have."""
     timeout: Seconds = 300
-    """For python: seconds for all the answers. For judge: for one request."""
+    """The time limit in seconds. For python, it covers scoring all the answers. For judge, it covers one request."""
 
     @property
     def file(self) -> Path:
@@ -64,9 +65,9 @@ class GeneralLoss(Section):
     type: Literal["general_loss"]
     """The kind of metric."""
     data: Annotated[Source, short_form("train", Path | Source)]
-    """For general_loss: the text, as a path or with the keys of data.train."""
+    """For general_loss: the text to score, as a path or as a mapping with the keys of data.train."""
     windows: Count = 32
-    """For general_loss: how many pieces of up to 512 tokens are scored, spread over the text."""
+    """For general_loss: how many windows of up to 512 tokens are scored. They are spread evenly over the text."""
 
 
 Metric = Annotated[BuiltIn | Function | Judge | GeneralLoss, Field(discriminator="type")]
@@ -83,17 +84,22 @@ class Evaluation(Section):
     """Says how the model's answers to data.eval are scored."""
 
     metrics: list[WrittenMetric] = Field(default_factory=list)
-    """Scored at every evaluation in training: a list, each a name, file.py:function, or a mapping with a type."""
+    """The metrics to compute at every evaluation during training. Each item is a name, file.py:function, or a mapping
+    with a type."""
     choices: Annotated[Literal["auto"] | list[Text] | None, AfterValidator(_different)] = None
-    """Answer with the likeliest of these labels, and do not generate; auto is the data's own."""
+    """Answer with the most likely of these labels instead of generating text. auto takes the labels from the data."""
     turns: Turns = Turns.AUTO
-    """Answer a conversation's last turn, or all; auto is all if the rows have tool calls."""
+    """Which assistant turns of a conversation the model answers. auto means all if the rows have tool calls, and last
+    otherwise."""
     max_new_tokens: Count | None = None
-    """The longest answer; null is twice the longest right one."""
+    """The maximum number of tokens in a generated answer. null allows twice the length of the longest reference
+    answer."""
     limit: Count | None = None
-    """In training, answer only a fixed sample of this many rows; for free text, of this many prompts."""
+    """During training, generate answers only for a fixed sample of this many rows. For free-text answers, the limit
+    counts distinct prompts."""
     corpus: Annotated[Source | None, short_form("train", Path | Source | None)] = None
-    """For embed: further passages to search among, beside the evaluation rows'; as a path or with data.train's keys."""
+    """For embed: passages to search in addition to the evaluation rows' passages. Give a path, or a mapping with the
+    keys of data.train."""
 
     def names(self) -> list[str]:
         """Returns the name that each metric is logged under, leaving out the built-in metrics."""

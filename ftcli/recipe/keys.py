@@ -163,5 +163,5 @@ def _row(key: Key) -> str:
     if "default" in nodes[0]:
         default = "`" + json.dumps(nodes[0]["default"]).strip('"') + "`"
     takes = "" if fields(key) else expected(key)
-    meaning = " ".join(dict.fromkeys(node["description"] for node in nodes)).replace("<", "&lt;")
+    meaning = " ".join(dict.fromkeys(node["description"] for node in nodes)).replace("\n", " ").replace("<", "&lt;")
     return f"| `{'.'.join(key)}` | {takes} | {default} | {meaning} |\n"

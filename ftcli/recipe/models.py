@@ -31,21 +31,25 @@ class BaseModel(Section):
     """Names a model on the Hub or in a folder, and says how to load it."""
 
     name: ModelName
-    """A Hugging Face Hub id or a model folder."""
+    """The model's Hugging Face Hub id, or its folder."""
     revision: PublicText | None = None
-    """A branch, tag or commit on the Hub."""
+    """The branch, tag or commit to load from the Hub."""
     quantization: Quantization | None = None
-    """Hold the frozen linear layers in 4 or 8 bits, through bitsandbytes. With an adapter, nf4 is QLoRA."""
+    """Quantise the frozen linear layers to 4 bits (nf4) or 8 bits (int8) with bitsandbytes. nf4 with an adapter is
+    QLoRA."""
     quantize_experts: bool = True
-    """With quantization: round the routed experts of a mixture too. They are most of its weights."""
+    """With quantization: also quantise the routed experts of a mixture-of-experts model. They hold most of its
+    weights."""
     quantize_embeddings: bool = False
-    """Hold the frozen embedding and head in 8 bits, which matters for a large vocabulary."""
+    """Quantise the frozen embedding and output head to 8 bits. This saves much memory if the vocabulary is large."""
     unpack: bool = False
-    """Unpack an FP8, MXFP4 or int4 checkpoint once, when it is loaded. That takes more memory and less time."""
+    """Dequantise an FP8, MXFP4 or int4 checkpoint once, when it is loaded. Training is then faster, but takes more
+    memory."""
     trust_remote_code: bool = False
     """Allow Python code that comes with the model to run."""
     unused_tensors: Literal["error", "carry"] = "error"
-    """For a tensor of the checkpoint that the model has no place for: stop, or copy it to the saved model untrained."""
+    """What to do with a checkpoint tensor that the model does not use. error stops the run. carry copies the tensor,
+    untrained, to the saved model."""
 
     @property
     def is_local(self) -> bool:
@@ -75,35 +79,38 @@ class _Adapter(Section):
     type: Literal["lora"] = "lora"
     """The kind of adapter."""
     dropout: Fraction = 0
-    """Dropout on the adapter's input."""
+    """The dropout probability for the adapter's input."""
     lora_plus: Annotated[float, Field(gt=0)] = 1
-    """LoRA+: the B matrices learn this many times as fast as the rest; 16 is usual."""
+    """LoRA+: multiply the learning rate of the B matrices by this factor. 16 is a usual value."""
 
 
 class Lora(_Adapter):
     """Describes a new LoRA adapter."""
 
     r: Count = 16
-    """The rank of each update."""
+    """The rank of the LoRA matrices."""
     alpha: Annotated[float, Field(gt=0)] = 32
-    """Updates are scaled by alpha / r."""
+    """The LoRA update is scaled by alpha / r."""
     rslora: bool = False
-    """Scale updates by alpha / sqrt(r) instead, which suits high ranks."""
+    """Scale the LoRA update by alpha / sqrt(r) instead of alpha / r, which suits high ranks."""
     dora: bool = False
-    """DoRA: train the length of each output's weights apart from their direction."""
+    """Use DoRA, which trains the magnitude of each output's weights separately from their direction."""
     target_modules: Literal["all-linear"] | Annotated[list[PublicText], Field(min_length=1)] = "all-linear"
-    """The layers to adapt, by the end of their names. all-linear leaves out the head, routers and vision towers."""
+    """The layers that get LoRA, matched by the end of their names. all-linear means every linear layer except the
+    output head, routers and vision towers."""
     experts: bool = False
-    """Adapt the routed experts of a mixture of experts too, each at rank r."""
+    """Also put LoRA of rank r on each routed expert of a mixture-of-experts model."""
     modules_to_save: list[PublicText] = Field(default_factory=list)
-    """Modules to train whole and save with the adapter, by the end of their names, such as lm_head or norm."""
+    """Modules to train in full and save with the adapter, such as lm_head or norm. They are matched by the end of their
+    names."""
 
 
 class ContinuedLora(_Adapter):
     """Names a saved LoRA adapter that is trained further."""
 
     path: AbsolutePath
-    """An adapter to go on training, such as runs/sft/model. It brings its rank, layers, tokenizer and template."""
+    """A saved adapter to continue training, such as runs/sft/model. Its rank, layers, tokenizer and chat template are
+    used."""
 
 
 def _adapter_kind(value: Any) -> str:

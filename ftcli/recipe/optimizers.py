@@ -21,28 +21,33 @@ class _Optimizer(Section):
     times_adamw_rate: ClassVar[int] = 1  # its default learning rate, as a multiple of AdamW's
 
     learning_rate: Literal["auto"] | Annotated[float, Field(ge=0)] | None = None
-    """The peak rate. auto races several rates early in the run; null is a default by the trainer and the model."""
+    """The peak learning rate. auto tries several rates early in the run and continues with the best. null uses a
+    default that depends on the trainer and the model."""
     head_learning_rate: Annotated[float, Field(gt=0)] | None = None
-    """For classify, rerank and reward: the peak rate of the output layer, which starts new; null is learning_rate."""
+    """For classify, rerank and reward: the peak learning rate of the newly initialised output layer. null uses
+    learning_rate."""
     weight_decay: Annotated[float, Field(ge=0)] = 0
-    """Weight decay on matrices; norms and biases get none."""
+    """The weight decay for matrices. Norms and biases are not decayed."""
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
-    """Gradients are scaled down to this norm; null does not clip."""
+    """Clip the gradient to this norm. null turns clipping off."""
     schedule: Schedule = Schedule.COSINE
-    """How the rate falls after warmup; for grpo the default is constant. wsd holds it, then falls linearly."""
+    """How the learning rate decays after warmup. wsd holds the peak rate and then decays linearly. For grpo, the
+    default is constant."""
     warmup: CountOrShare = 0.05
-    """A number of steps, or a share of the run below 1. Step k of n uses k/n of the rate."""
+    """The length of the warmup: a number of steps, or a fraction of the run below 1. Step k of n warmup steps uses k/n
+    of the peak rate."""
     decay: PositiveCountOrShare | None = None
-    """For wsd: the steps, or share of the run, over which the rate falls; null is 0.2."""
+    """For the wsd schedule: the length of the decay, as a number of steps or a fraction of the run. null means 0.2."""
     compact: Literal["auto"] | bool = "auto"
-    """Tune every weight in 7 bytes and not 18: bf16 weights, and 8-bit moments. auto does if one GPU has no room."""
+    """For full fine-tuning: use bf16 weights and 8-bit moments, which take 7 bytes per parameter instead of 18. auto
+    turns this on if the run does not otherwise fit on its single GPU."""
 
 
 class _Moments(_Optimizer):
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    """For AdamW, which muon uses too: the decay rates of the two moments."""
+    """The decay rates of AdamW's two moments. They also apply to the weights that muon trains with AdamW."""
     epsilon: Annotated[float, Field(gt=0)] = 1e-8
-    """For AdamW, which muon uses too: added to the denominator."""
+    """The constant that AdamW adds to its denominator. It also applies to the weights that muon trains with AdamW."""
 
 
 class AdamW(_Moments):
@@ -81,11 +86,11 @@ class Orthogonal(_Moments):
     times_adamw_rate = 3
 
     momentum: Fraction = 0.95
-    """For muon and muon_clip: the matrices' momentum, 0.95 by default."""
+    """For muon and muon_clip: the momentum for the matrices, which is 0.95 by default."""
     nesterov: bool = True
-    """For muon and muon_clip: orthogonalise the momentum as it would be one step ahead."""
+    """For muon and muon_clip: use Nesterov momentum, which looks one step ahead."""
     newton_schulz_steps: Annotated[int, Field(ge=1, le=20)] = 5
-    """For muon and muon_clip: the iterations that orthogonalise each update."""
+    """For muon and muon_clip: the number of Newton-Schulz iterations that orthogonalise each update."""
 
 
 class Muon(Orthogonal):
@@ -101,7 +106,8 @@ class MuonClip(Orthogonal):
     type: Literal["muon_clip"]
     """The optimizer."""
     tau: Annotated[float, Field(gt=0)] = 100
-    """For muon_clip: a head whose largest attention logit is above this is scaled back to it."""
+    """For muon_clip: the limit on attention logits. An attention head whose largest logit exceeds it is scaled back to
+    it."""
 
 
 Optimizer = Annotated[

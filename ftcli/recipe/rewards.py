@@ -38,19 +38,19 @@ Pattern = Annotated[Text, AfterValidator(_compiles)]
 
 class _Reward(Section):
     weight: float = 1
-    """What this reward is multiplied by in the sum."""
+    """This reward is multiplied by the weight before the rewards are summed."""
 
 
 class _Computed(_Reward):
     timeout: Seconds = 300
-    """Seconds for one step's samples, after which the reward is taken to hang. For judge: for one request."""
+    """The time limit in seconds for scoring one step's samples. For judge, the limit covers one request."""
 
 
 class Math(_Computed):
     """Rewards an answer that is mathematically equal to the right one."""
 
     type: Literal["math"]
-    """The kind of reward; see docs/how-to/sampling.md."""
+    """The kind of reward. docs/how-to/sampling.md describes each kind."""
 
 
 class ExactMatch(_Computed):
@@ -59,7 +59,8 @@ class ExactMatch(_Computed):
     type: Literal["exact_match"]
     """The kind of reward."""
     pattern: Pattern | None = None
-    """For regex: what to look for. For exact_match: compare only its last match, or that match's first group."""
+    """A regular expression. regex rewards an answer that contains a match. exact_match compares only the last match, or
+    that match's first group."""
 
 
 class Regex(_Computed):
@@ -68,7 +69,7 @@ class Regex(_Computed):
     type: Literal["regex"]
     """The kind of reward."""
     pattern: Pattern
-    """What to look for."""
+    """The regular expression to search for in the answer."""
 
 
 class Json(_Computed):
@@ -77,7 +78,7 @@ class Json(_Computed):
     type: Literal["json"]
     """The kind of reward."""
     keys: list[Text] = Field(default_factory=list)
-    """For json: keys that the object must have."""
+    """For json: the keys that the answer's JSON object must have."""
 
 
 class Length(_Computed):
@@ -86,7 +87,7 @@ class Length(_Computed):
     type: Literal["length"]
     """The kind of reward."""
     target: Count = 1
-    """For length: the best number of tokens."""
+    """For length: the number of tokens that gets the highest reward."""
 
 
 class Python(_Computed):
@@ -95,9 +96,10 @@ class Python(_Computed):
     type: Literal["python"]
     """The kind of reward."""
     function: FunctionName
-    """For python: file.py:function."""
+    """For python: the reward function, as file.py:function."""
     messages: bool | None = None
-    """For python: whether it gets lists of messages, or text; null is as the rows have their prompts."""
+    """For python: true passes the function lists of messages, and false passes it text. null uses the form that the
+    rows' prompts have."""
 
 
 class Judge(Section):
@@ -106,15 +108,16 @@ class Judge(Section):
     type: Literal["judge"]
     """The kind of metric."""
     url: WebAddress
-    """For judge: the endpoint, up to /chat/completions. It is sent the prompts and the answers."""
+    """For judge: the URL of an OpenAI-compatible server, without /chat/completions. The prompts and answers are sent to
+    it."""
     model: PublicText
-    """For judge: the model's name there."""
+    """For judge: the name of the judge model on that server."""
     api_key_variable: Text | None = None
-    """For judge: the environment variable that holds the key, such as OPENAI_API_KEY; null sends none."""
+    """For judge: the environment variable that holds the API key, such as OPENAI_API_KEY. null sends no key."""
     criteria: Text = "The better answer is more correct, and does more exactly what was asked."
-    """For judge: what makes one answer better."""
+    """For judge: the text that tells the judge what makes an answer better."""
     timeout: Seconds = 120
-    """For python: seconds for all the answers. For judge: for one request."""
+    """The time limit in seconds. For python, it covers scoring all the answers. For judge, it covers one request."""
 
 
 class Judged(Judge, _Reward):

@@ -13,13 +13,14 @@ class Sampling(Section):
     """Says how the tokens of a sample are drawn."""
 
     max_new_tokens: Count = 256
-    """The most tokens in a sample, with its stop token. With tools, in all of a rollout's turns and results."""
+    """The maximum number of tokens in a sample, including its stop token. With tools, the limit covers all of a
+    rollout's turns and tool results."""
     temperature: Annotated[float, Field(ge=0)] = 1
-    """Logits are divided by this; 0 is greedy."""
+    """The sampling temperature. 0 always picks the most likely token."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
-    """Draw from the likeliest tokens that add up to this share."""
+    """Sample only from the most likely tokens whose probabilities add up to this value."""
     top_k: Count | None = None
-    """Draw from at most this many of the likeliest tokens."""
+    """Sample only from this many of the most likely tokens."""
 
     @property
     def filters_greedy_choice(self) -> bool:
@@ -38,25 +39,31 @@ class TrainingSampling(Sampling):
     """Says how samples are drawn in training, and whether ftcli or a vLLM server draws them."""
 
     engine: SamplingEngine = SamplingEngine.FTCLI
-    """ftcli samples in the training processes. vllm uses a server, and needs url or gpus; see docs/how-to/vllm.md."""
+    """What generates the samples. ftcli samples inside the training processes. vllm uses a vLLM server, and needs url
+    or gpus. See docs/how-to/vllm.md."""
     url: WebAddress | None = None
-    """For vllm: a server that is running, such as http://localhost:8000. Its weights are replaced."""
+    """For vllm: the URL of a running server, such as http://localhost:8000. Training replaces the server's weights."""
     api_key_variable: Text | None = None
-    """For vllm at a url: the environment variable that holds its key."""
+    """For vllm with url: the environment variable that holds the server's API key."""
     gpus: list[Annotated[int, Field(ge=0)]] = Field(default_factory=list)
-    """For vllm: start a server on these GPUs, counted among the visible ones. Training takes those before them."""
+    """For vllm: start a server on these GPUs, numbered from 0 among the visible GPUs. Training uses the GPUs before
+    them."""
     server_arguments: Annotated[list[Text], Mark.SECRET] = Field(default_factory=list)
-    """For vllm on gpus: more arguments for vllm serve, such as --gpu-memory-utilization=0.8."""
+    """For vllm with gpus: extra arguments for vllm serve, such as --gpu-memory-utilization=0.8."""
     shared_folder: AbsolutePath | None = None
-    """For vllm: where weights are put for the server to read, by the same path; null is the temporary folder."""
+    """For vllm: the folder through which new weights reach the server, which must see it at the same path. null uses
+    the temporary folder."""
     timeout: Seconds = 600
-    """For vllm: seconds for one request, after which it is tried again."""
+    """For vllm: the time limit in seconds for one request. A request that takes longer is retried."""
     ahead: Annotated[int, Field(ge=0, le=64)] | bool = 0
-    """Begin a step's samples up to this many steps early, which is also how stale they can be. true is 1."""
+    """Start sampling for a step up to this many steps early. The samples then come from weights that are up to this
+    many steps old. true means 1."""
     max_importance: Annotated[float, Field(ge=1)] = 2
-    """For grpo's correction: the most that a token's weight, its probability here over the sampler's, may be."""
+    """For grpo's trainer.correction: the upper limit on a token's importance weight, which is its probability in the
+    trainer divided by its probability in the sampler."""
     min_importance: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """For grpo's correction mask: a token is left out if that weight is below this, or above max_importance."""
+    """For grpo with correction: mask, a token is left out of the loss if its importance weight is below this value or
+    above max_importance."""
 
     @property
     def drawing(self) -> Sampling:

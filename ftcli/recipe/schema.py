@@ -45,35 +45,43 @@ class Tracker(StrEnum):
 
 class _Engine(Section):
     device: Device = Device.AUTO
-    """auto is CUDA, else MPS, else the CPU, with a warning if torch cannot use a GPU. cuda makes that an error."""
+    """The device to train on. auto tries CUDA, then MPS, then the CPU, and warns if there is a GPU that torch cannot
+    use. With cuda, an unusable GPU is an error."""
     processes: Literal["auto"] | Count = "auto"
-    """How many processes train; auto is the launcher's world size, else every visible GPU, else 1."""
+    """The number of training processes. auto uses the world size of a launcher such as torchrun. Without a launcher, it
+    starts a process for each visible GPU, or a single process if there is no GPU."""
     device_memory: Literal["auto"] | Size = "auto"
-    """The memory to plan for on each device, such as 24GB; auto is a GPU's free memory, or all of the host's."""
+    """The memory that the run may plan to use on each device, such as 24GB. auto uses the GPU's free memory, or on a
+    CPU all of the machine's memory."""
     attention: Literal["auto", "sdpa"] = "auto"
-    """On CUDA, auto takes cuDNN, FlashAttention or FlexAttention. sdpa takes none of those, and no training graphs."""
+    """The attention kernels on CUDA. auto chooses among cuDNN, FlashAttention and FlexAttention. sdpa turns these three
+    off, and also CUDA graphs for training."""
     compile: Literal["auto"] | bool = "auto"
-    """torch.compile the layers and the loss. auto does on a GPU, if the run is long enough and attention is auto."""
+    """Compile the layers and the loss with torch.compile. auto compiles on a GPU if the run is long enough and
+    engine.attention is auto."""
     sequence_parallel: Count = 1
-    """So many processes share each micro-batch's tokens, for a sequence that is too long for one device."""
+    """Split each micro-batch's tokens across this many processes. Use it for sequences that are too long for one
+    device."""
 
 
 class Ddp(_Engine):
     """Keeps the whole model on each device."""
 
     type: Literal["ddp"] = "ddp"
-    """ddp keeps the whole model on each device; fsdp and deepspeed shard it."""
+    """ddp keeps the whole model on each device. fsdp and deepspeed shard the model across devices."""
 
 
 class Fsdp(_Engine):
     """Shards the model with PyTorch's FSDP2."""
 
     type: Literal["fsdp"]
-    """PyTorch's FSDP2: weights, gradients and optimizer state are sharded."""
+    """fsdp shards the weights, gradients and optimizer state with PyTorch's FSDP2."""
     shard_over: Literal["all"] | Count = "all"
-    """For fsdp: how many processes hold one copy of the model. A machine's GPUs keep most traffic within it."""
+    """For fsdp: the number of processes that one copy of the model is sharded across. Set it to the GPUs per machine to
+    keep most traffic inside each machine."""
     offload: Offload = Offload.NONE
-    """What fsdp or deepspeed keeps in CPU memory. all adds the weights, and needs fsdp or zero_stage 3."""
+    """For fsdp and deepspeed: what to keep in CPU memory. optimizer offloads the optimizer state. all also offloads the
+    weights, and needs fsdp or zero_stage 3."""
 
     def shards(self, processes: int) -> int:
         """Returns how many shards each weight is cut into, when so many processes train."""
@@ -84,11 +92,13 @@ class DeepSpeed(_Engine):
     """Shards the model with DeepSpeed ZeRO."""
 
     type: Literal["deepspeed"]
-    """DeepSpeed ZeRO."""
+    """deepspeed shards with DeepSpeed ZeRO."""
     zero_stage: Annotated[int, Field(ge=1, le=3)] = 3
-    """For deepspeed: 1 shards the optimizer's state, 2 the gradients too, 3 the weights too."""
+    """For deepspeed: stage 1 shards the optimizer state, stage 2 also shards the gradients, and stage 3 also shards the
+    weights."""
     offload: Offload = Offload.NONE
-    """What fsdp or deepspeed keeps in CPU memory. all adds the weights, and needs fsdp or zero_stage 3."""
+    """For fsdp and deepspeed: what to keep in CPU memory. optimizer offloads the optimizer state. all also offloads the
+    weights, and needs fsdp or zero_stage 3."""
 
 
 Engine = Annotated[Ddp | Fsdp | DeepSpeed, Field(discriminator="type"), default_type("ddp")]
@@ -100,23 +110,24 @@ class Recipe(Section):
     base_model: NamedModel
     """The model to start from: a Hub id, a folder, or a mapping with its name and options."""
     adapter: Adapter | None = None
-    """Train an adapter and leave the model's own weights frozen. Without this section every weight trains."""
+    """Train an adapter and keep the base model's weights frozen. Without this section, every weight is trained."""
     data: Data
     """The rows to train on, and how their columns become a conversation."""
     preprocessing: Preprocessing = Field(default_factory=Preprocessing)
-    """How a conversation becomes tokens."""
+    """How a conversation becomes tokens: the chat template, the length limit, and which tokens are in the loss."""
     trainer: Trainer = Field(default_factory=Sft)
     """The training method and the length of the run."""
     evaluation: Evaluation = Field(default_factory=Evaluation)
-    """How the model's answers are scored: during training, and by default in ftcli evaluate."""
+    """How the model's answers are scored during training. ftcli evaluate uses these settings as its defaults."""
     optimizer: Optimizer = Field(default_factory=AdamW)
-    """The update rule and the learning rate."""
+    """The optimizer, the learning rate and its schedule."""
     engine: Engine = Field(default_factory=Ddp)
     """How training is spread over devices. It never changes the result."""
     trackers: list[Tracker] = Field(default_factory=list)
-    """Where else to log the metrics: any of tensorboard, wandb and mlflow. A tracker's failure never ends a run."""
+    """Also log the metrics to any of tensorboard, wandb and mlflow. If a tracker fails, the run continues."""
     output_dir: AbsolutePath | None = None
-    """The run folder; null is runs/<the recipe's name> under the working directory."""
+    """The run folder, which gets the checkpoints, metrics and model. null uses runs/<the recipe's name> under the
+    working directory."""
 
     @model_validator(mode="after")
     def _with_default_schedule(self) -> Self:

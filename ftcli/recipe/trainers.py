@@ -178,17 +178,18 @@ class Chord(Section):
     """Mixes cross-entropy on expert answers into grpo's loss."""
 
     expert: Annotated[Source | None, short_form("train", Path | Source | None)] = None
-    """The rows to imitate, as a path or with the keys of data.train; null is data.train with its answers."""
+    """The expert rows to imitate, as a path or as a mapping with the keys of data.train. null uses data.train and its
+    answers."""
     batch_size: Count | None = None
-    """Expert rows per step; null is trainer.batch_size."""
+    """The number of expert rows in each step. null uses trainer.batch_size."""
     peak: Share = 0.9
-    """The expert term's share of the loss after warmup."""
+    """The expert loss's share of the total loss at the end of warmup."""
     valley: Share = 0.05
-    """That share once it has decayed."""
+    """The expert loss's share of the total loss at the end of the decay."""
     warmup: Annotated[int, Field(ge=0)] = 0
-    """Steps over which the share rises from 0."""
+    """The number of steps over which the expert loss's share rises from 0 to peak."""
     decay: Count = 200
-    """Steps over which it then falls, by a cosine."""
+    """The number of steps over which the expert loss's share falls from peak to valley, on a cosine curve."""
     phi: bool = False
     """Weight each expert token by p (1 - p), where p is the policy's probability for it."""
 
@@ -197,13 +198,13 @@ class TeacherServer(Section):
     """Names a vLLM or llama.cpp server that runs the teacher."""
 
     url: WebAddress
-    """The server, such as http://localhost:8000. It is sent the prompts and the answers."""
+    """The URL of the teacher's server, such as http://localhost:8000. The prompts and answers are sent to it."""
     model: PublicText | None = None
-    """The teacher's name there; null is the server's only model."""
+    """The name of the teacher model on the server. null uses the server's only model."""
     api_key_variable: Text | None = None
-    """The environment variable that holds the server's key; null sends none."""
+    """The environment variable that holds the server's API key. null sends no key."""
     timeout: Seconds = 600
-    """Seconds for one request, after which it is tried again."""
+    """The time limit in seconds for one request. A request that takes longer is retried."""
 
 
 class Common(Section):
@@ -216,45 +217,58 @@ class Common(Section):
     keeps_reference: ClassVar[bool] = False  # in memory; else the reference scores the data once, before training
 
     epochs: Annotated[float, Field(gt=0)] = 1
-    """Passes over the data; may be a fraction."""
+    """The number of passes over the training data. It may be a fraction."""
     max_steps: Count | None = None
-    """The number of optimizer steps; overrides epochs."""
+    """The number of optimizer steps in the run. It overrides epochs."""
     batch_size: Count = 16
-    """Records per optimizer step, over all processes."""
+    """The number of rows in each optimizer step, summed over all processes."""
     train_vision: TrainVision = TrainVision.NONE
-    """With images: also train the projector, or that and the vision tower. With an adapter, the tower gets LoRA."""
+    """Which vision weights are trained. projector trains the projector, and tower trains the projector and the vision
+    tower. With an adapter, the tower gets LoRA."""
     micro_batch_tokens: Literal["auto"] | Count = "auto"
-    """Tokens per forward pass. It sets memory use and never changes the result; a longer record runs alone."""
+    """The number of tokens in each forward pass. It sets memory use and never changes the result. A longer row gets a
+    pass to itself."""
     activation_checkpointing: Literal["auto", "tiled", "offloaded"] | bool = "auto"
-    """Recompute layers in the backward pass; auto does where needed. tiled and offloaded save more on long rows."""
+    """Save memory by recomputing layers in the backward pass. auto does so when memory is short. For long rows, tiled
+    also runs each MLP on a slice of tokens at a time, and offloaded also moves layer inputs off the device."""
     precision: Precision = Precision.AUTO
-    """The arithmetic; auto is the fastest of fp32, bf16 and fp16 here. fp8 is bf16 with the large products in FP8."""
+    """The floating-point type for computing. auto picks the fastest of fp32, bf16 and fp16 on this device. fp8 is bf16
+    with the large matrix products in FP8."""
     quantize_for: ServedFormat | None = None
-    """Train with the weights rounded as this format has them: q4_0 or q8_0 for llama.cpp, int4 or fp8 for vLLM."""
+    """Quantisation-aware training: train with the weights rounded to the format that you will serve. Use q4_0 or q8_0
+    for llama.cpp, and int4 or fp8 for vLLM."""
     router_balancing: Annotated[float, Field(ge=0)] = 0
-    """The weight of a loss that spreads tokens evenly over the experts, in full fine-tuning; 0.001 is usual."""
+    """For full fine-tuning of a mixture of experts: the weight of the loss that spreads tokens evenly over the experts.
+    0.001 is a usual value."""
     tf32: bool = False
-    """With precision fp32 on a recent NVIDIA GPU: faster matrix products, with factors rounded to 10 bits."""
+    """With precision fp32 on a recent NVIDIA GPU: speed up matrix products with TF32, which rounds their inputs to a
+    10-bit mantissa."""
     save_dtype: SaveType = Precision.AUTO
-    """The saved weights' type; auto is fp32 for adapters and fp32 runs, else that of the base checkpoint."""
+    """The type of the saved weights. auto uses fp32 for adapters and for fp32 runs, and otherwise the base checkpoint's
+    type."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Seeds the row order, the adapter's first weights and dropout."""
+    """The random seed for the row order, the adapter's initial weights and dropout."""
     eval_every: Count | Epochs | None = None
-    """Steps, or epochs, between evaluations. Evaluation also runs before the first step and after the last."""
+    """The number of steps or epochs between evaluations. Evaluation also runs before the first step and after the last
+    step."""
     save_every: Count | Epochs | Duration | None = "15min"
-    """Steps, epochs or time between checkpoints; null saves one only when the run is stopped."""
+    """The steps, epochs or time between checkpoints. null saves a checkpoint only when the run is stopped."""
     keep_checkpoints: Count = 2
     """How many of the latest checkpoints to keep."""
     keep_best: PublicText | None = None
-    """Save the step that is best by this metric as the model: the trainer's own, such as loss, or one like macro_f1."""
+    """Save the step that scores best on this metric as the final model. Name a metric of the trainer, such as loss, or
+    of the answers, such as macro_f1."""
     early_stopping: Count | None = None
-    """Finish after this many evaluations in a row that do not beat the best. Needs keep_best."""
+    """End the run after this many evaluations in a row without a new best score. It needs keep_best."""
     measure_drift: bool = True
-    """Report how far a model that writes text has moved from its base, as a KL divergence on general prompts."""
+    """Report the drift: the KL divergence between the trained model and its base model on general prompts. It applies
+    only to models that generate text."""
     max_drift: Annotated[float, Field(gt=0)] | None = None
-    """Hold that drift under this many nats a token, by distilling from the base on other general prompts."""
+    """Keep the drift from the base model under this many nats per token. ftcli does so by distilling from the base
+    model, on different general prompts than it measures on."""
     drift_prompts: Annotated[Source | None, short_form("train", Path | Source | None)] = None
-    """The general prompts, as a path or with the keys of data.train; null is ftcli's model-written set."""
+    """The general prompts for the drift, as a path or as a mapping with the keys of data.train. null uses ftcli's
+    built-in, model-written prompts."""
 
     @property
     def recomputes(self) -> bool:
@@ -374,7 +388,7 @@ class Sft(Common):
     type: Literal["sft"] = "sft"
     """The training method."""
     loss: SftLoss = SftLoss.CROSS_ENTROPY
-    """For sft: the loss, averaged over the step's trained tokens."""
+    """For sft: the loss is cross-entropy, averaged over the step's trained tokens."""
 
 
 class _Preference(Common):
@@ -391,9 +405,11 @@ class Referring(_Preference):
     learning_rates = (1e-5, 1e-6)
 
     beta: Annotated[float, Field(gt=0)] = 0.1
-    """For dpo and kto: the scale of the rewards. Higher keeps the model nearer its reference."""
+    """For dpo and kto: the scale of the implicit rewards. A higher value keeps the model closer to the reference
+    model."""
     reference: NamedModel | None = None
-    """For dpo, kto and grpo: a model with the same tokenizer to measure against; null is the policy before training."""
+    """For dpo, kto and grpo: the reference model, which must have the same tokenizer. null uses the model as it was
+    before training."""
 
     @property
     def needs_reference(self) -> bool:
@@ -409,13 +425,15 @@ class Dpo(Referring):
     type: Literal["dpo"]
     """The training method."""
     loss: DpoLoss = DpoLoss.SIGMOID
-    """For dpo: sigmoid by default; simpo and orpo use no reference."""
+    """For dpo: the default is sigmoid. simpo and orpo use no reference model."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0
-    """For dpo's sigmoid, robust and simpo losses: the share of pairs that are taken to be labelled the wrong way."""
+    """For dpo's sigmoid, robust and simpo losses: the fraction of pairs that are assumed to be mislabelled."""
     target_margin: Weight | None = None
-    """For simpo: how far the chosen reward should lead; null is 0.5."""
+    """For simpo: the margin by which the chosen answer's reward should exceed the rejected answer's reward. null means
+    0.5."""
     sft_weight: Weight | None = None
-    """For dpo: the weight of cross-entropy on the chosen answers; null is 1 for orpo and else 0."""
+    """For dpo: the weight of an added cross-entropy loss on the chosen answers. null means 1 for orpo, and 0
+    otherwise."""
 
     @property
     def needs_reference(self) -> bool:
@@ -436,7 +454,7 @@ class Kto(Referring):
     type: Literal["kto"]
     """The training method."""
     loss: KtoLoss = KtoLoss.KTO
-    """For kto: kto."""
+    """For kto: the only loss is kto."""
     good_weight: Annotated[float, Field(gt=0)] = 1
     """For kto: the weight of each row that is labelled good."""
     bad_weight: Annotated[float, Field(gt=0)] = 1
@@ -455,9 +473,10 @@ class Reward(_Preference):
     type: Literal["reward"]
     """The training method."""
     loss: RewardLoss = RewardLoss.BRADLEY_TERRY
-    """For reward: bradley_terry."""
+    """For reward: the only loss is bradley_terry."""
     centring: Weight = 0
-    """For reward: the weight of (chosen + rejected)^2, which keeps rewards around zero; 0.01 is usual."""
+    """For reward: the weight of the penalty (chosen reward + rejected reward)^2, which keeps rewards near zero. 0.01 is
+    a usual value."""
 
     @property
     def task(self) -> Task:
@@ -492,13 +511,16 @@ class Classify(_Head):
     type: Literal["classify"]
     """The training method."""
     problem: Problem = Problem.AUTO
-    """For classify: auto is multi_label if rows have lists, regression if they have fractions, else single_label."""
+    """For classify: the kind of prediction. auto chooses multi_label if the labels are lists, regression if they are
+    fractional numbers, and single_label otherwise."""
     labels: Annotated[Annotated[list[Text], Field(min_length=2)] | None, AfterValidator(_all_different)] = None
-    """For classify: every label, in the order of the head's outputs; null is those of the training rows, sorted."""
+    """For classify: every label, in the order of the head's outputs. null uses the training rows' labels, sorted."""
     class_weights: Literal["balanced"] | dict[Text, Annotated[float, Field(gt=0)]] | None = None
-    """For classify: balanced weighs rare labels up; or weights by label, as in {fraud: 10}, where the rest have 1."""
+    """For classify: the loss weight of each label. balanced gives rare labels more weight. In a mapping such as {fraud:
+    10}, unlisted labels have weight 1."""
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0
-    """For classify: the share of each target that is spread evenly over the labels; 0.1 is usual."""
+    """For classify: the fraction of each target's probability that is spread evenly over the labels. 0.1 is a usual
+    value."""
 
     @property
     def task(self) -> Task:
@@ -518,7 +540,8 @@ class Rerank(_Head):
     type: Literal["rerank"]
     """The training method."""
     loss: RerankLoss = RerankLoss.POINTWISE
-    """For rerank: pointwise, the default, judges each passage alone; listwise compares the passages of a row."""
+    """For rerank: pointwise, the default, scores each passage separately, and listwise compares the passages of a
+    row."""
 
     @property
     def task(self) -> Task:
@@ -538,17 +561,19 @@ class Embed(_Head):
     type: Literal["embed"]
     """The training method."""
     loss: EmbedLoss = EmbedLoss.INFONCE
-    """For embed: infonce, in which every other passage of the step is a negative."""
+    """For embed: the only loss is infonce, which uses every other passage in the step as a negative."""
     temperature: Annotated[float, Field(gt=0)] = 0.05
-    """For embed: cosine similarities are divided by this in the loss; 0.05 by default."""
+    """For embed: the loss divides cosine similarities by this value, which is 0.05 by default."""
     matryoshka: Annotated[list[Count], AfterValidator(_all_different)] = Field(default_factory=list)
-    """For embed: shorter sizes that a vector may be cut to, such as [64, 128]. Each adds its loss."""
+    """For embed: smaller dimensions that the vectors can be truncated to, such as [64, 128]. The loss is also computed
+    at each of these sizes."""
     pooling: Pooling = Pooling.AUTO
-    """For embed: auto is the base model's pooling; without one, mean for an encoder and last_token for a decoder."""
+    """For embed: how token states become one vector. auto uses the base model's pooling. If the model defines none,
+    auto uses mean for an encoder and last_token for a decoder."""
     query_prompt: Annotated[str, Mark.PUBLIC] | None = None
-    """For embed: text that goes before every query, such as "query: "; null is the base model's."""
+    """For embed: the text to put before every query, such as "query: ". null uses the base model's query prompt."""
     passage_prompt: Annotated[str, Mark.PUBLIC] | None = None
-    """For embed: text that goes before every passage; null is the base model's."""
+    """For embed: the text to put before every passage. null uses the base model's passage prompt."""
 
     @property
     def task(self) -> Task:
@@ -563,7 +588,8 @@ class Samples(Common):
     """Holds the keys of gkd and grpo, which can draw samples."""
 
     sampling: TrainingSampling = Field(default_factory=TrainingSampling)
-    """For gkd and grpo: how samples are drawn. The model's own generation settings are not used."""
+    """For gkd and grpo: how samples are generated. The model's generation_config.json is not used for these
+    settings."""
 
     @property
     def sampling_options(self) -> Sampling:
@@ -587,31 +613,40 @@ class Gkd(Samples):
     type: Literal["gkd"]
     """The training method."""
     loss: GkdLoss = GkdLoss.JSD
-    """For gkd: generalised_jsd."""
+    """For gkd: the only loss is generalised_jsd."""
     teacher: NamedModel | None = None
-    """For gkd: the model to learn from; null is the student before training, which then needs a context."""
+    """For gkd: the teacher model. null uses the student as it was before training, and then needs teacher_context or
+    teacher_context_file."""
     teacher_context: Text | None = None
-    """For gkd: a template for text that only the teacher is given, such as "The answer is {answer}."."""
+    """For gkd: a template for extra text that only the teacher sees, such as "The answer is {answer}." for a hint."""
     teacher_context_file: AbsolutePath | None = None
-    """For gkd: a file of text that only the teacher is given, as it is written and before teacher_context."""
+    """For gkd: a file of extra text that only the teacher sees. The text is not a template, and it goes before
+    teacher_context."""
     teacher_tokenizer: Literal["student", "own"] = "student"
-    """For gkd: the teacher reads the student's tokens; or the same text, in its own tokenizer and chat template."""
+    """For gkd: student gives the teacher the student's tokens. own gives it the same text, encoded with the teacher's
+    tokenizer and chat template."""
     teacher_server: TeacherServer | None = None
-    """For gkd: ask this server for the teacher's scores. Of teacher, only the config and the tokenizer are read."""
+    """For gkd: get the teacher's log-probabilities from this server. ftcli then loads only the config and tokenizer of
+    trainer.teacher."""
     teacher_stored: bool = False
-    """For gkd: score the data's answers once, into the cache, and train without the teacher in memory."""
+    """For gkd: score the data's answers with the teacher once, cache the scores, and train without the teacher in
+    memory."""
     teacher_top_k: Count | None = None
-    """For gkd: the teacher's likeliest tokens that count singly; null is all if it can be, 20 on a server, else 64."""
+    """For gkd: compare this many of the teacher's most likely tokens individually, and the other tokens as one group.
+    null means 20 for teacher_server, 64 for teacher_stored or a teacher with a context or another tokenizer, and
+    otherwise the whole vocabulary."""
     beta: Share = 0
-    """For gkd: 0, the default, is KL(teacher, student); 1 is KL(student, teacher), and 0.5 is Jensen-Shannon."""
+    """For gkd: the divergence to minimise. 0, the default, is KL(teacher, student), 1 is KL(student, teacher), and 0.5
+    is Jensen-Shannon."""
     temperature: Annotated[float, Field(gt=0)] = 1
     """For gkd: both models' logits are divided by this in the loss."""
     on_policy: Share = 0.5
-    """For gkd: the share of steps whose answers the student samples."""
+    """For gkd: the fraction of steps that train on answers that the student samples."""
     teacher_samples: bool = False
-    """For gkd: on the other steps, use the teacher's samples and not the data's answers."""
+    """For gkd: on steps where the student does not sample, train on the teacher's samples instead of the data's
+    answers."""
     sft_weight: Weight = 0
-    """For gkd: the weight of cross-entropy, on the steps that the student does not sample."""
+    """For gkd: the weight of an added cross-entropy loss, on steps where the student does not sample."""
 
     @property
     def task(self) -> Task:
@@ -673,43 +708,52 @@ class Grpo(Samples):
     type: Literal["grpo"]
     """The training method."""
     loss: GrpoLoss = GrpoLoss.DAPO
-    """For grpo: dapo by default; see docs/how-to/sampling.md."""
+    """For grpo: the default is dapo, and docs/how-to/sampling.md describes each loss."""
     rewards: list[WrittenReward] = Field(default_factory=list)
-    """For grpo: a list, each a name, file.py:function, or a mapping with a type. An environment may give one too."""
+    """For grpo: the rewards that score each sample. Each item is a name, file.py:function, or a mapping with a type. An
+    environment can also give a reward."""
     agent: WrittenAgent = None
-    """For grpo: your own agent, as file.py:function or a mapping with a command; see docs/how-to/own-agent.md."""
+    """For grpo: your agent program, which runs each rollout. Give file.py:function, or a mapping with a command. See
+    docs/how-to/own-agent.md."""
     tools: list[Tool] = Field(default_factory=list)
-    """For grpo: what the model may call, each file.py:function or an MCP server; see docs/how-to/agents.md."""
+    """For grpo: the tools that the model may call. Each item is file.py:function or an MCP server. See
+    docs/how-to/agents.md."""
     environment: ClassName | None = None
-    """For grpo: file.py:Class. Each rollout has an instance, reset from its row, whose methods are tools."""
+    """For grpo: an environment class, as file.py:Class. Each rollout gets an instance, which is reset with the
+    rollout's row. Its methods are tools."""
     max_turns: Count = 8
-    """For grpo with tools or an environment: the most times that the model speaks in a rollout."""
+    """For grpo with tools or an environment: the maximum number of model turns in a rollout."""
     tool_timeout: Seconds = 30
-    """For grpo with tools or an environment: seconds for one call."""
+    """For grpo with tools or an environment: the time limit in seconds for one call."""
     group_size: Annotated[int, Field(ge=2)] = 8
-    """For grpo: samples of each prompt."""
+    """For grpo: the number of samples for each prompt."""
     beta: Weight = 0
-    """For grpo: the weight of the KL from the reference; 0 by default."""
+    """For grpo: the weight of the KL penalty against the reference model, which is 0 by default."""
     reference: NamedModel | None = None
-    """For grpo: the model that the KL is from."""
+    """For grpo: the reference model for the KL penalty."""
     scale_rewards: Scaling = Scaling.GROUP
-    """For grpo: divide advantages by the rewards' spread in the group, in the step, or not at all."""
+    """For grpo: divide advantages by the standard deviation of the rewards in the prompt's group (group) or in the
+    whole step (batch). none does not divide."""
     updates: Count = 1
-    """For grpo: optimizer steps on each set of samples."""
+    """For grpo: the number of optimizer steps on each set of samples."""
     clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """For grpo with several updates: a ratio is clipped at 1 minus this."""
+    """For grpo with updates above 1: the probability ratio is clipped from below at 1 minus this value."""
     clip_high: Annotated[float, Field(gt=0)] = 0.2
-    """For grpo with several updates: a ratio is clipped at 1 plus this."""
+    """For grpo with updates above 1: the probability ratio is clipped from above at 1 plus this value."""
     ratio: Ratio = Ratio.TOKEN
-    """For grpo with several updates: each token's own ratio, or its sequence's geometric mean."""
+    """For grpo with updates above 1: token uses each token's probability ratio, and sequence uses the geometric mean of
+    a sequence's ratios."""
     correction: Correction = Correction.AUTO
-    """For grpo: how to weight tokens for the sampler's gap. auto is truncate, or none if the sampler is the policy."""
+    """For grpo: how to correct for differences between the sampler's and the trainer's probabilities. truncate caps
+    each token's importance weight, and mask drops tokens with extreme weights. auto means truncate with vLLM,
+    sampling.ahead or the score_centering loss, and none otherwise."""
     replay_routing: bool = False
-    """For grpo on a mixture of experts: give each token in training to the experts that the sampler gave it to."""
+    """For grpo on a mixture of experts: in training, route each token to the same experts as during sampling."""
     mask_cut_off: bool = False
     """For grpo: do not train on a sample that reached the length limit without stopping."""
     resample: Annotated[int, Field(ge=0)] = 0
-    """For grpo: replace groups whose rewards are all equal by other prompts' groups, at most this many times a step."""
+    """For grpo: replace each group whose rewards are all equal with a group from another prompt, at most this many
+    times a step."""
     chord: Chord | None = None
     """For grpo: mix in cross-entropy on expert answers (CHORD)."""
 
