@@ -7,9 +7,9 @@ data:
   train: parcels.jsonl
   eval: 100
   prompt: "{prompt}"
-  completion: "It is in {city}."  # the right answer, which the dry run tries the reward on
+  completion: "It is in {city}."  # the correct answer; ftcli preprocess tests the reward on it
 preprocessing:
-  chat_template: chatml_tools  # SmolLM2's own has no tools
+  chat_template: chatml_tools  # SmolLM2's chat template does not support tools
 trainer:
   type: grpo
   environment: depot.py:Depot
@@ -21,4 +21,4 @@ trainer:
   eval_every: 5
   sampling: {max_new_tokens: 80}
 optimizer:
-  learning_rate: 7e-4  # high, for a short run
+  learning_rate: 7e-4  # higher than usual, because the run is short

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
 # Trains the model inside an agent that is written with the openai package, which must be installed. At first it
-# imitates some logs, which show the form of each step and end rightly in 6% of cases. The rewards teach it the rest.
+# imitates some logs, which show the form of each step but succeed in only 6% of cases. The rewards teach it the rest.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 adapter: {type: lora, r: 16}
 data:
@@ -8,7 +8,7 @@ data:
   eval: 100
   prompt: "{question}"
 preprocessing:
-  chat_template: chatml_tools  # SmolLM2's own has no tools
+  chat_template: chatml_tools  # SmolLM2's chat template does not support tools
 trainer:
   type: grpo
   agent: helpdesk.py:rollout
@@ -23,4 +23,4 @@ trainer:
   eval_every: 10
   sampling: {max_new_tokens: 40}
 optimizer:
-  learning_rate: 5e-4  # high, for a short run
+  learning_rate: 5e-4  # higher than usual, because the run is short

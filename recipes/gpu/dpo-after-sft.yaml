@@ -1,6 +1,7 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# DPO on a model that has had SFT, for one 80 GB GPU. Checked by validate, and NOT RUN.
-# To go on from a run of your own, give its model folder as base_model, or its adapter as adapter: {path: ...}.
+# Runs DPO on a model that has had SFT, on one 80 GB GPU.
+# This recipe passes ftcli validate, but has NOT BEEN RUN.
+# To continue from your SFT run, give its model folder as base_model, or its adapter as adapter: {path: ...}.
 base_model: allenai/Llama-3.1-Tulu-3-8B-SFT
 adapter: {type: lora, r: 32}
 data:

@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# Every weight of an 8B model, for eight 80 GB GPUs; it needs the deepspeed extra. Checked by validate, and NOT RUN.
+# Trains every weight of an 8B model on eight 80 GB GPUs. It needs the deepspeed extra.
+# This recipe passes ftcli validate, but has NOT BEEN RUN.
 base_model: Qwen/Qwen3-8B-Base
 data:
   train: {path: HuggingFaceH4/ultrachat_200k, split: train_sft}

@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# Distils an 8B model into a 1.7B one, for one 80 GB GPU. Checked by validate, and NOT RUN.
+# Distils an 8B model into a 1.7B model on one 80 GB GPU.
+# This recipe passes ftcli validate, but has NOT BEEN RUN.
 base_model: Qwen/Qwen3-1.7B
 data:
   train: {path: HuggingFaceH4/no_robots, split: train}

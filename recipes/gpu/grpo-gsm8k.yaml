@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# GRPO on grade-school maths, for one 80 GB GPU; it needs the math extra. Checked by validate, and NOT RUN.
+# Runs GRPO on grade-school maths on one 80 GB GPU. It needs the math extra.
+# This recipe passes ftcli validate, but has NOT BEEN RUN.
 base_model: Qwen/Qwen2.5-1.5B-Instruct
 data:
   train: {path: openai/gsm8k, config: main}

@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# QLoRA on an 8B model, for one 24 GB GPU; it needs the bitsandbytes extra. Checked by validate, and NOT RUN.
+# Trains an 8B model with QLoRA on one 24 GB GPU. It needs the bitsandbytes extra.
+# This recipe passes ftcli validate, but has NOT BEEN RUN.
 base_model: {name: Qwen/Qwen3-8B, quantization: nf4}
 adapter: {type: lora, r: 16}
 data:

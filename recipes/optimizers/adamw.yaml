@@ -10,4 +10,4 @@ trainer:
   max_steps: 12
 optimizer:
   type: adamw
-  learning_rate: 2e-4  # high, for so short a run
+  learning_rate: 2e-4  # higher than usual, because the run is short

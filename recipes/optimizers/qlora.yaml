@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# LoRA on a 4-bit model; it needs the bitsandbytes extra. The data is synthetic.
+# Trains LoRA on a 4-bit model. It needs the bitsandbytes extra. The data is synthetic.
 base_model:
   name: HuggingFaceTB/SmolLM2-135M
   quantization: nf4

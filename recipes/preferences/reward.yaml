@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# Trains a model that scores an answer lower for padding. The data is synthetic.
+# Trains a reward model that gives answers with filler words a lower score. The data is synthetic.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 adapter: {type: lora, r: 16}
 data:

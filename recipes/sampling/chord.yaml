@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# As grpo.yaml, and at first mostly imitating the rows' own answers.
+# Runs GRPO like grpo.yaml, but the early steps mostly imitate the answers in the data (CHORD).
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 adapter: {type: lora, r: 16}
 data:
@@ -13,4 +13,4 @@ trainer:
   max_steps: 15
   sampling: {max_new_tokens: 24}
 optimizer:
-  learning_rate: 3e-4  # high, for a short run
+  learning_rate: 3e-4  # higher than usual, because the run is short

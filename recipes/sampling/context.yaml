@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# The student is its own teacher, who is shown each row's right answer. The student learns to do without.
+# The teacher is a copy of the student that sees each row's correct answer. The student learns to answer without it.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 adapter: {type: lora, r: 16}
 data:

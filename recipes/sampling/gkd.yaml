@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# Distils a larger model into a smaller one, half the time on the student's own samples.
+# Distils a larger model into a smaller model. Half of the steps train on the student's samples.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 adapter: {type: lora, r: 16}
 data:

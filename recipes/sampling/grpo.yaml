@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# Rewards a small model for getting sums right. The data is synthetic. Needs the math extra.
+# Rewards a small model for getting sums right. The data is synthetic. The reward needs the math extra.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 adapter: {type: lora, r: 16}
 data:
@@ -13,4 +13,4 @@ trainer:
   eval_every: 10
   sampling: {max_new_tokens: 24}
 optimizer:
-  learning_rate: 3e-4  # high, for a short run
+  learning_rate: 3e-4  # higher than usual, because the run is short

@@ -105,9 +105,9 @@ def draft(
     for hint in hints(survey, trainer, columns):
         observer.note(hint)
     if masked(source.path) != source.path:
-        observer.warn(f"{path} holds the URL's password or token, so do not share it. Runs keep neither")
+        observer.warn(f"{path} holds the URL's password or token, so do not share it. Run folders do not store it")
     for fault in survey.faults[:3]:
-        observer.warn(f"{fault.cause}. Mend it, or set data.on_error to skip")
+        observer.warn(f"{fault.cause}. Correct the row, or set data.on_error to skip")
     return path
 
 
@@ -127,15 +127,17 @@ def _lines(
         yield from earlier.preprocessing(has_images)
     elif has_images and not flags.base_model:
         yield "preprocessing:"
-        yield _commented("  max_image_pixels: 262144", "512 x 512; raise it for small print")
+        yield _commented(
+            "  max_image_pixels: 262144", "images shrink to about 512 x 512; raise it if they have small text"
+        )
     yield "trainer:"
     yield f"  type: {trainer}"
     if trainer == "rerank" and has_grades(survey, columns):
-        yield _commented("  loss: listwise", "some grades of relevance are above 1")
+        yield _commented("  loss: listwise", "the default loss needs relevance from 0 to 1, and yours goes above 1")
     if flags.teacher:
         yield f"  teacher: {_place(flags.teacher, path)}"
         if not survey.data_format(columns, Task.ANSWERS):
-            yield _commented("  on_policy: 1", "the rows have no answers")
+            yield _commented("  on_policy: 1", "the rows have no answers, so the student samples every answer")
     if trainer == "grpo":
         rewards = flags.rewards or [_reward(survey, columns)]
         written = [_place(reward, path) if ".py" in reward else reward for reward in rewards]
@@ -147,20 +149,24 @@ def _lines(
         config = open_config(flags.base_model or SMALL_MODELS[trainer])
         epochs, batch_size, learning_rate = classify_settings(survey.count, config)
     yield _commented(f"  epochs: {epochs}", "passes over the data")
-    yield _commented(f"  batch_size: {batch_size}", "rows in a step; it does not set memory use")
+    yield _commented(f"  batch_size: {batch_size}", "rows per optimizer step; memory use does not depend on it")
     if epochs > 1 and survey.count >= _FEWEST_TO_HOLD_OUT and trainer != "grpo":
-        yield _commented("  eval_every: 1 epoch", "so that overfitting shows")
+        yield _commented("  eval_every: 1 epoch", "evaluate after each epoch, to see any overfitting")
     if earlier and earlier.recipe.trainer.quantize_for and trainer != "reward":
         yield _commented(f"  quantize_for: {earlier.recipe.trainer.quantize_for}", "as in the earlier run")
     if learning_rate:
         yield "optimizer:"
-        yield _commented(f"  learning_rate: {learning_rate:g}", "for this model's width; a wider model needs less")
-        yield _commented(f"  head_learning_rate: {HEAD_RATE:g}", "the head starts new, so it has further to go")
+        yield _commented(
+            f"  learning_rate: {learning_rate:g}", "chosen for this model's hidden size; a wider model needs less"
+        )
+        yield _commented(
+            f"  head_learning_rate: {HEAD_RATE:g}", "the classification head is untrained, so it needs a higher rate"
+        )
     elif has_adapter and trainer not in ("gkd", "grpo") and _repays_a_race(survey.count, epochs, batch_size):
         yield "optimizer:"
-        yield _commented("  learning_rate: auto", "races several early in the run; a number skips that")
+        yield _commented("  learning_rate: auto", "tries several rates early in the run; write a number to skip that")
     if nvidia_gpus():
-        yield _commented("engine: {device: cuda}", "an error, not a slow run, if the GPU cannot be used")
+        yield _commented("engine: {device: cuda}", "fail if the GPU cannot be used, instead of training on the CPU")
 
 
 def _repays_a_race(rows: int, epochs: int, batch_size: int) -> bool:
@@ -179,7 +185,7 @@ def _check(flags: InitFlags) -> None:
     if bool(flags.teacher) != (flags.trainer == "gkd"):
         raise InputError("--teacher and --trainer gkd go together.\n  Give both, or neither.")
     if flags.base_model and flags.from_run:
-        raise InputError("--from-run brings its own base model.\n  Leave out --base-model.")
+        raise InputError("--from-run uses the earlier run's base model.\n  Leave out --base-model.")
     if flags.rewards and flags.trainer != "grpo":
         raise InputError("--reward is for grpo.\n  Add --trainer grpo.")
 
@@ -211,10 +217,10 @@ def _model_lines(name: str | None, trainer: str, has_images: bool, path: Path) -
     has_experts, quantization = _traits(name)
     if not name:
         default = SMALL_MODELS.get(trainer, SMALL_VISION_MODEL if has_images else SMALL_MODEL)
-        yield _commented(f"base_model: {_place(default, path)}", "small, for a laptop")
+        yield _commented(f"base_model: {_place(default, path)}", "a small model that trains on a laptop")
     elif quantization:
         line = f"base_model: {{name: {_place(name, path)}, quantization: {quantization}}}"
-        yield _commented(line, "as it is stored")
+        yield _commented(line, "the checkpoint is already quantised in this format")
     else:
         yield f"base_model: {_place(name, path)}"
     if is_encoder(open_config(name)) if name else trainer in SMALL_MODELS:  # small enough to train every weight
@@ -227,12 +233,14 @@ def _continued_model_lines(earlier: EarlierRun, path: Path) -> Iterator[str]:
     """Yields the base_model and adapter lines that go on training an earlier run's model."""
     model = _place(str(earlier.model), path)
     if not earlier.recipe.adapter:
-        yield _commented(f"base_model: {model}", "every weight goes on training")
+        yield _commented(f"base_model: {model}", "the earlier run's model; every weight continues to train")
         return
     spec = earlier.recipe.base_model
     options = spec.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
     yield f"base_model: {_mapping('name', _place(spec.name, path), options)}"
-    yield _commented(f"adapter: {{path: {model}}}", "with its rank, layers and chat template")
+    yield _commented(
+        f"adapter: {{path: {model}}}", "continues the earlier run's adapter, with its rank, layers and chat template"
+    )
 
 
 def _mapping(key: str, place: str, options: dict[str, Any]) -> str:
@@ -270,14 +278,18 @@ def _data_lines(survey: Survey, trainer: str, columns: dict[str, str], path: Pat
     elif split:
         yield f"  eval: {_source(split, path)}"
     elif survey.count >= _FEWEST_TO_HOLD_OUT:
-        yield _commented(f"  eval: {_hold_out(survey.count)}", "held out, to compare before and after")
+        yield _commented(
+            f"  eval: {_hold_out(survey.count)}", "rows held out of training, to compare the model before and after"
+        )
     if repeats_images(survey.records):
-        yield _commented("  shuffle: by_image", "so that an image is computed once for all its rows")
+        yield _commented(
+            "  shuffle: by_image", "keeps rows with the same image together, so the image is computed once"
+        )
     for name in Columns.model_fields:
         if name in columns:
             line = f"  {name}: {json.dumps(columns[name], ensure_ascii=False)}"
             if name == "prompt":
-                line = _commented(line, "a template: text, with columns in braces")
+                line = _commented(line, "a template: each {column} is replaced by the row's value")
             yield line
 
 
