@@ -476,7 +476,7 @@ def export(
     stored = open_saved_run(Path(run), _path(base_model), observer.warn)
     others = [open_saved_run(Path(other), _path(base_model), observer.warn) for other in _several(merge)]
     if others and not output:
-        raise InputError("--merge: the result is no single run's export.\n  Name a folder with --output.")
+        raise InputError("--merge: a merge of several runs has no default folder.\n  Name a folder with --output.")
     options = Options(
         score_rows=score_rows,
         merge=merge_of([stored, *others], merge_method, merge_weights, merge_density),

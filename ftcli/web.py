@@ -178,7 +178,11 @@ class WebFile(io.RawIOBase):
         if not self._received <= start < self._range_end:
             raise WebError(self._url, "sent another range than was asked for", "Download it yourself.")
         if wanted and start - self._received > _LONGEST_SKIP:
-            raise WebError(self._url, "takes no ranges, which streaming this format needs", "Remove streaming.")
+            raise WebError(
+                self._url,
+                "does not support HTTP range requests, which streaming this format needs",
+                "Remove streaming.",
+            )
         if compares_start:
             digest = hashlib.sha256()
             for block in self._blocks_until(self._position):

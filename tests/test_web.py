@@ -115,7 +115,7 @@ def test_only_a_far_seek_needs_ranges(monkeypatch, tmp_path):
     monkeypatch.setattr(web, "_LONGEST_SKIP", 1000)
     with stand_in(Files(takes_ranges=False)) as url, WebFile(url) as file:
         file.seek(5000)
-        with pytest.raises(WebError, match="takes no ranges"):
+        with pytest.raises(WebError, match="does not support HTTP range requests"):
             file.read(1)
     limits = iter([6000, 100, None])  # the second break comes while it skips what it has read
     headers = {"ETag": '"1"', "Content-Length": len(BODY)}

@@ -36,7 +36,10 @@ def describe_tools(recipe: Recipe) -> Description | None:
             tools = toolbox.describe()
     names = reward_names(recipe.trainer.reward_specs)
     if not names and not tools.reward_name:
-        raise InputError("trainer.rewards: there are none.\n  List some, or give the environment a get_reward method.")
+        raise InputError(
+            "trainer.rewards: grpo has no reward.\n  "
+            "List at least one reward, or give the environment a get_reward method."
+        )
     if tools.reward_name in names:
         owner = "agent" if options.program else "environment"
         raise InputError(f"trainer.rewards: {tools.reward_name} is also the {owner}'s name.\n  Rename one.")

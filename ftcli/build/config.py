@@ -113,7 +113,10 @@ def build_identity(recipe: Recipe, models: RunModels, data: DataSummary, ranks: 
     default = _default_rate(recipe, models, data)
     rate = build_schedule(recipe, data.steps, default)
     if len(set(ranks.gather((tokens, rate, recipe.optimizer.learning_rate)))) > 1:
-        raise InputError("The ranks made different tokens or schedules.\n  Give every node the same recipe and files.")
+        raise InputError(
+            "The ranks computed different tokens or schedules from the recipe.\n  "
+            "Give every node the same recipe and files."
+        )
 
     model_files = ranks.from_first(lambda: local_model_files(recipe))
     files = data.fingerprints | ranks.from_first(lambda: fingerprints(recipe, data.origins, model_files))

@@ -34,10 +34,13 @@ def data_warnings(recipe: Recipe, models: RunModels, data: DataSummary) -> Itera
         yield from _other_templates(recipe, data.preview, models.merger.renderer.template)
     yield from _other_rounding(recipe, bool(expert_count(models.base.config)))
     if recipe.trainer.task == Task.REWARDED and _rope_changes_within_samples(recipe, models, data.preview):
-        yield "RoPE changes within a sample's length here, so early tokens are not scored as they were drawn"
+        yield (
+            "This model's RoPE scaling changes with length, so training scores a long sample's early tokens "
+            "differently from how they were sampled"
+        )
     judges = [*recipe.trainer.reward_specs, *recipe.evaluation.metrics]
     if models.base.sees_images and any(isinstance(spec, Judge | Model) for spec in judges):
-        yield "A judge or a reward model is shown the rows' text, and not their images"
+        yield "A judge or a reward model sees only the rows' text, and not their images"
     if data.expert is not None:
         yield from findings.losses(data.expert)
     if isinstance(recipe.trainer, Kto):
@@ -50,7 +53,7 @@ def data_warnings(recipe: Recipe, models: RunModels, data: DataSummary) -> Itera
         yield f"{conflict.key}: {conflict.cause}"  # of a source that `validate` could not read
     for key, steps in _counts_of_steps(recipe).items():
         if isinstance(steps, int) and steps > data.steps:
-            yield f"{key} is {steps} steps and the run only {data.steps}"
+            yield f"{key} is {steps} steps, but the run has only {data.steps}"
 
 
 def require_keys_in_effect(recipe: Recipe, models: RunModels, data: DataSummary) -> None:
@@ -117,7 +120,7 @@ def _imbalance(options: Kto, train: Split) -> Iterator[str]:
             fix = f"trainer.bad_weight {good * options.good_weight / bad:.3g}"
         else:
             fix = f"trainer.good_weight {bad * options.bad_weight / good:.3g}"
-        yield f"{good:,} rows are good and {bad:,} bad; {fix} would give both the same weight"
+        yield f"{good:,} rows are good and {bad:,} bad; setting {fix} would give both labels the same total weight"
 
 
 def _other_templates(recipe: Recipe, train: Split, chat_template: str | None) -> Iterator[str]:
@@ -145,7 +148,7 @@ def _other_templates(recipe: Recipe, train: Split, chat_template: str | None) ->
     }
     names = [name for name, differs in differences.items() if differs]
     if names:
-        fix = f"`ftcli init DATA --from-run {model.parent}` carries those over"
+        fix = f"`ftcli init DATA --from-run {model.parent}` copies the earlier run's settings"
         yield f"{key} was trained with another {' and '.join(names)}. If that is not meant, {fix}"
 
 
@@ -162,7 +165,9 @@ def _other_rounding(recipe: Recipe, has_experts: bool) -> Iterator[str]:
     before, now = flattened(state.identity.recipe), flattened(recipe)
     settings = [f"{key}={json.dumps(before.get(key))}" for key in keys if before.get(key) != now.get(key)]
     if settings:
-        yield f"adapter.path was trained on weights that were rounded otherwise. For those, set {' '.join(settings)}"
+        yield (
+            f"adapter.path was trained on a base model with another quantisation. To match it, set {' '.join(settings)}"
+        )
 
 
 def _fixed_words(recipe: Recipe) -> set[tuple[str, ...]]:

@@ -66,7 +66,7 @@ def _if_it_fits(context: BuildContext, work: Callable[[], T]) -> T | None:
     try:
         return work()
     except TooLargeError as error:
-        context.observer.warn(f"The drift is not measured, for lack of memory: {error}")
+        context.observer.warn(f"There is not enough memory to measure the drift from the base model: {error}")
         return None
 
 

@@ -82,7 +82,7 @@ def build_questions(maker: QuestionMaker, rows: Split, warn: Callable[[str], Non
     maker = replace(maker)  # a copy, since it counts the rows that it leaves out
     questions = maker.questions(rows)
     if maker.cut:
-        warn(f"{maker.cut:,} rows are not generated for, because the length limit cuts their answers")
+        warn(f"{maker.cut:,} rows get no generated answer, because the length limit cuts their reference answers")
     return questions
 
 
@@ -171,7 +171,9 @@ def build_evaluator(
     merger = models.merger
     config = models.base.text_config
     if not questions and (options.choices or any(isinstance(metric, Function | Judge) for metric in options.metrics)):
-        raise InputError("These rows have no prompts to answer.\n  Leave out choices, and the metrics of answers.")
+        raise InputError(
+            "These rows have no prompts to answer.\n  Leave out choices, and any metric that needs generated answers."
+        )
 
     agent = build_agent(context.recipe, merger, models.tools, context.closing, ToolHealth(observer.warn))
     if options.choices:

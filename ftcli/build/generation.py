@@ -47,7 +47,7 @@ def build_vllm_generator(
     name = options.api_key_variable
     key = os.environ.get(name) if name else None
     if name and not key:
-        raise InputError(f"The vLLM server's key is to be in {name}, which is not set.\n  Set it.")
+        raise InputError(f"The environment variable {name} is not set.\n  Set it to the vLLM server's API key.")
     folder = ranks.from_first(partial(_temporary_folder, options, closing))
 
     def start() -> str:

@@ -119,7 +119,7 @@ def _sorted_labels(seen: LabelCounts, problem: Problem) -> list[str]:
         first = spellings.setdefault(label.casefold(), label)
         if first != label:
             cause = f"The labels {seen.listed([first, label])} differ only in case."
-            raise InputError(f"{cause}\n  Spell them alike, as data.map can; or list every class in trainer.labels.")
+            raise InputError(f"{cause}\n  Give them one spelling with data.map, or list every class in trainer.labels.")
     if problem == Problem.SINGLE_LABEL and len(labels) > max(20, seen.rows / 2):
         cause = f"{seen.rows:,} training rows have {len(labels):,} different labels, so most labels have one row."
         raise InputError(f"{cause}\n  Check data.label. For a quantity, set trainer.problem to regression.")
@@ -155,11 +155,14 @@ def label_warnings(base: ModelInfo, options: Classify, train: Split, evaluation:
     if evaluation is not None:
         require_texts_as_trained(train.data_formats, evaluation)
     if base.replaces_head:
-        yield "base_model is a classifier of other labels, so its output layer starts anew"
+        yield "base_model is a classifier of other labels, so its output layer is reinitialised"
     if loss.problem == Problem.REGRESSION:
         size = fmean(abs(float(label)) for label in seen.counts.elements())
         if size > _LARGE_TARGET and base.lacks_head:
-            yield f"The numbers to predict are about {size:,.0f} in size, and a new head starts at 0. Scale them to 1"
+            yield (
+                f"The numbers to predict are about {size:,.0f} in size, but a new head starts near 0. "
+                "Scale them to a size of about 1"
+            )
         return
     single = [label for label, count in seen.counts.items() if count == 1]
     if single and not train.is_sample:

@@ -33,7 +33,9 @@ def choose_rate(
         rounds = rounds_of(data.steps, new_steps, identity.warmup_steps)
         obstacle = _why_not_race(identity.recipe.data, rounds)
         if obstacle:
-            observer.note(f"Taking the default learning rate, {identity.default_rate:g}, with no race: {obstacle}")
+            observer.note(
+                f"Taking the default learning rate, {identity.default_rate:g}, without trying other rates: {obstacle}"
+            )
             return RateChoice(identity.default_rate)
         race = RateRace(default_rate=identity.default_rate, rounds=rounds)
     return RateChoice(race.default_rate, race, is_to_be_raced=True)
@@ -46,5 +48,8 @@ def _why_not_race(data: Data, rounds: list[int]) -> str | None:
     if not data.streams and any(source.weight > 1 for _, source in data.sources("train")):
         return "a source's weight above 1 repeats its rows"
     if not rounds:
-        return "the run has too few steps on new rows. A race needs 165 steps, 37 in an epoch, and a short warmup"
+        return (
+            "the run has too few steps on new rows. "
+            "Trying rates needs 165 steps in all, 37 steps in an epoch, and a short warmup"
+        )
     return None

@@ -56,7 +56,10 @@ def build_policy(
         offload_inputs(model, ranks.device)
     stored = base.dequantised_from
     if stored in PACKED_KINDS and recipe.keeps_base_packed:
-        observer.note(f"The checkpoint's {stored} weights stay packed. base_model.unpack trades memory for speed")
+        observer.note(
+            f"The checkpoint's {stored} weights stay quantised in memory. "
+            "base_model.unpack: true is faster, but takes more memory"
+        )
     elif stored:
         note = f"The checkpoint is quantised as {stored}, and is held at full size for training"
         if stored in SETTINGS and recipe.adapter:

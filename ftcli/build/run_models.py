@@ -140,21 +140,30 @@ def _open_frozen(recipe: Recipe, key: str, base: ModelInfo, longest: int) -> Mod
         return other  # TeacherMerger checks each row in the teacher's own tokens
     other = replace(other, sees_images=base.sees_images and not other.head)
     if other.sees_images and placeholder_id(other.config) != placeholder_id(base.config):
-        raise InputError(f"{key}: {spec.name} does not take base_model's images.\n  Give a model of its family.")
+        raise InputError(
+            f"{key}: {spec.name} does not take images in the form that base_model does.\n  "
+            "Give a model of base_model's family."
+        )
     ours = base.tokenizer.get_vocab()
     theirs = other.tokenizer.get_vocab()
     if other.head:
         require_reward_model(other)
     elif ours != theirs:
         odd = sorted(token for token in ours | theirs if ours.get(token) != theirs.get(token))
-        cause = f"{key}: {spec.name} has another vocabulary than the model that is trained, as at {listing(odd, 3)}."
+        cause = (
+            f"{key}: {spec.name} has another vocabulary than the model that is trained (they differ at "
+            f"{listing(odd, 3)})."
+        )
         other_way = ", or set trainer.teacher_tokenizer to own" if key == TEACHER else ""
         raise InputError(f"{cause}\n  Give a model with the same tokenizer{other_way}.")
     elif recipe.trainer.task == Task.REWARDED and other.text_config.vocab_size < base.text_config.vocab_size:
-        cause = f"{key}: {spec.name} has fewer embeddings than there are ids to sample."
+        cause = (
+            f"{key}: {spec.name} has a smaller embedding table than base_model, so it cannot score every token that "
+            "may be sampled."
+        )
         raise InputError(f"{cause}\n  Give a model that is padded to the same size.")
     context = context_length(other.text_config)
     if context and longest > context:
-        cause = f"{key}: a row can have {longest:,} tokens, which is more than its context."
+        cause = f"{key}: a row can have {longest:,} tokens, which is more than this model's context length."
         raise InputError(f"{cause}\n  Set preprocessing.global_max_sequence_length to {context}.")
     return other

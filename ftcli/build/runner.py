@@ -253,7 +253,10 @@ def _announce(scorer: Scorer, report: VerifyReport, recipe: Recipe, ranks: Ranks
             observer.warn(warning)
     packages = " ".join(missing_kernels(token_mixers(scorer.model)))
     if packages and ranks.device.type == "cuda":
-        observer.warn(f"This model's token mixers are far slower without their kernels. Run pip install {packages}")
+        observer.warn(
+            "This model's recurrent or convolutional layers are far slower without their kernels. "
+            f"Run pip install {packages}"
+        )
 
 
 @contextmanager

@@ -61,8 +61,13 @@ def _own_merger(students: Preprocessing, teacher: ModelInfo) -> Merger:
 def _spellings(model: ModelInfo, merger: Merger) -> Spellings:
     spellings = Spellings(merger.tokens, [*merger.renderer.stop_ids, *model.stop_ids])
     if not spellings.is_exact:
-        cause = f"trainer.teacher_tokenizer: the tokens of {model.spec.name} do not add up to their text."
-        raise InputError(f"{cause}\n  Use models with byte-level or SentencePiece tokenizers, or with the same one.")
+        cause = (
+            f"trainer.teacher_tokenizer: the tokens of {model.spec.name} do not join back into the text that they "
+            "came from."
+        )
+        raise InputError(
+            f"{cause}\n  Use models with byte-level or SentencePiece tokenizers, or two models with the same tokenizer."
+        )
     return spellings
 
 

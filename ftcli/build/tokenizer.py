@@ -113,7 +113,7 @@ def merger_for(options: Preprocessing, base: ModelInfo, task: Task, longest_samp
     """Returns the Merger that makes the kind of Example that `task` needs, under the chosen chat template."""
     if task == Task.SCORED_PAIRS and is_bidirectional(base.config):
         if options.replaces_template or options.chat_template_args:
-            raise InputError("preprocessing: an encoder takes no chat template.\n  Remove the keys for one.")
+            raise InputError("preprocessing: an encoder takes no chat template.\n  Remove the chat template keys.")
         return EncoderRewardMerger(*_plain_parts(options, base))
     templates = _templates(options, base)
     _require_read(options.chat_template_args, "".join(templates))

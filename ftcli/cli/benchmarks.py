@@ -75,7 +75,7 @@ def _notes(result: Benchmarked, roots: list[str]) -> Iterator[str]:
         items = f"the {scores['items']:,} items of {name}"
         for model, count in scores["trained_items"].items():
             if count:
-                yield f"The training data of {model} has {count:,} of {items}, so its scores are flattered."
+                yield f"The training data of {model} has {count:,} of {items}, so its scores are inflated."
         if scores["unchecked_items"]:
             yield f"Too short to be looked for in the training data: {scores['unchecked_items']:,} of {items}."
     for model, count in benchmarks[roots[0]]["trained_items"].items():

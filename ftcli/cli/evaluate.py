@@ -174,7 +174,9 @@ def _require_one_kind(context: typer.Context, has_benchmarks: bool) -> None:
         if name in _OF_BENCHMARKS and not has_benchmarks:
             raise InputError(f"{flag} is for benchmarks.\n  Name one with --benchmark, or leave the flag out.")
         if name not in (*_OF_BENCHMARKS, *_OF_BOTH) and has_benchmarks:
-            raise InputError(f"{flag} has no effect on a benchmark.\n  Leave it out, or evaluate the rows apart.")
+            raise InputError(
+                f"{flag} has no effect on a benchmark.\n  Leave it out, or run evaluate again without --benchmark."
+            )
 
 
 def _print(result: Evaluation) -> None:

@@ -79,7 +79,7 @@ def _lines(facts: dict[str, Any], has_price: bool, knows_host: bool) -> Iterator
     if facts["assumed"]:
         yield f"They are for {facts['assumed']}. --length and overrides, such as adapter=null, change that."
     if facts["is_sample"]:
-        yield "They go by the stream's first rows. Later rows may be as long as the length limit allows."
+        yield "They are based on the stream's first rows. Later rows may be as long as the length limit allows."
     for option in facts["too_large"]:
         yield f"Too large or too tight: {_named(option['overrides'])} ({option['total'] / 1e9:,.1f} GB)"
     if not facts["fits"]:

@@ -96,7 +96,7 @@ def _require_model(spec: BaseModel, written: Path) -> None:
         for file in [folder] if folder.suffix == ".gguf" else folder.glob("*.gguf"):
             fix = f"Serve it, as with llama-server -m {file}, and give its URL, such as http://localhost:8080/v1."
             raise InputError(f"{written} is a GGUF model, which only a server reads.\n  {fix}")
-        raise not_a_run(written, "a run or a model: it has no run.json of ftcli's, and no config.json")
+        raise not_a_run(written, "a run or a model: it has neither a run.json that ftcli wrote nor a config.json")
 
 
 def _untrained(given: ModelLike, base_model: Path | None, observer: Observer) -> ModelSource:

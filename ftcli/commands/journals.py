@@ -30,6 +30,8 @@ def keeping_work(output: Path | None, command: object, observer: Observer) -> It
         journal.remove()
     finally:
         if journal.exists:
-            observer.note(f"The finished answers are kept in {path}, so the same command goes on from there")
+            observer.note(
+                f"The finished answers are kept in {path}, so running the same command again continues from there"
+            )
         with suppress(OSError):  # it stays if it holds the journal
             folder.rmdir()

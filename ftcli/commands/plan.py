@@ -99,7 +99,7 @@ def _gpu(request: Request) -> Gpu:
     if request.gpu_memory is not None and not is_size(request.gpu_memory):
         raise InputError(f"--gpu-memory: {request.gpu_memory} is not a size.\n  Write one such as 96GB.")
     if request.teraflops is not None and not request.teraflops > 0:
-        raise InputError("--teraflops: nothing would be computed.\n  Give a number above 0.")
+        raise InputError("--teraflops is not a positive number.\n  Give a number above 0.")
     gpu = gpu_named(request.gpu or "", is_described=bool(request.gpu_memory))
     if request.gpu_memory:
         gpu = gpu._replace(gigabytes=size_in_bytes(request.gpu_memory) / 10**9)
@@ -116,7 +116,7 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
         if (getattr(request, flag) or 0) < 0:
             raise InputError(f"--{flag} is negative.\n  Give a number above 0.")
     if not request.gpus or request.length in (0, 1):
-        raise InputError("--gpus and --length leave nothing to plan.\n  Give at least 1 GPU and 2 tokens.")
+        raise InputError("--gpus or --length is too small.\n  Give at least 1 GPU and 2 tokens.")
     for conflict in group_conflicts(recipe, request.gpus):
         raise InputError(f"{conflict.key}: {conflict.cause}.\n  Change it, or --gpus.")
     precision = precision_for(

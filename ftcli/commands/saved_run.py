@@ -187,7 +187,7 @@ def _model_step(folder: RunFolder, state: RunState, warn: Callable[[str], None])
         raise InputError(f"{folder.model} is damaged: {fault}.\n  {fix}")
     step = manifest.step or state.model_step
     if state.status != "finished":
-        warn(f"The run has gone on since, and its status is {state.status}. This is its model of step {step:,}")
+        warn(f"The run has continued since it saved this model at step {step:,}. Its status is now {state.status}")
     return step
 
 

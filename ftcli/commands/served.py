@@ -46,9 +46,13 @@ class ServedModel:
     def __post_init__(self) -> None:
         source = self.model.stored
         if not (source.recipe.trainer.generates and source.has_chats):
-            raise InputError(f"{source.name} does not answer prompts, so a server cannot stand in.\n  Leave it out.")
+            raise InputError(
+                f"{source.name} does not answer prompts, so a server cannot answer for it.\n  Leave the server out."
+            )
         if source.recipe.trainer.agent_options:
-            raise InputError("An agent's tools are run only beside a local model.\n  Leave the server out.")
+            raise InputError(
+                "An agent's tools can be run only with a local model, and not with a server.\n  Leave the server out."
+            )
         if self.send not in ("auto", *WAYS):
             raise InputError(f"--send: there is no {self.send}.\n  Write one of auto, {', '.join(WAYS)}.")
 

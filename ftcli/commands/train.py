@@ -125,7 +125,10 @@ def _changes_since_stop(start: Start, identity: Identity) -> Iterator[str]:
     if not (start.earlier and start.progress):
         return
     if has_other_tokens(start.earlier, identity):
-        yield "The same data now gives other tokens: a library, or a date in the template, has changed"
+        yield (
+            "The same data now gives other tokens than before the run stopped. "
+            "A library, or a date in the chat template, has changed"
+        )
     if has_other_code(start.earlier, identity):
         yield "The file of a reward, a tool or the environment has changed since this run stopped"
 

@@ -141,7 +141,10 @@ class BufferReader:
             if row_filter.has_matched:
                 return []
             if number == MAX_ITEMS:
-                return [f"where has a column or a not that none of the first {number:,} rows of {self.source.name} has"]
+                return [
+                    f"The where filter names a column or a value that is in none of the first {number:,} rows of "
+                    f"{self.source.name}"
+                ]
         row_filter.require_matches()
         return []
 

@@ -31,7 +31,7 @@ class Journal:
         with path.open("rb") as file:
             if not _HEADER.startswith(file.readline().rstrip(b"\n")):
                 raise InputError(
-                    f"{path} is in the way, and ftcli did not write it.\n  Move it, or choose another file."
+                    f"{path} already exists, and ftcli did not write it.\n  Move it, or choose another file."
                 )
             for line in file:
                 checksum, _, text = line.rstrip(b"\n").partition(b" ")

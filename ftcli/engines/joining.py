@@ -28,7 +28,7 @@ from ftcli.recipe.machine import launched_world
 from ftcli.recipe.schema import Device
 
 VARIABLE = "FTCLI_SILENCE_SECONDS"
-_RESUME = "Mend the machine or the network, and run the same command to resume."
+_RESUME = "Fix the machine or the network, and run the same command to resume."
 _SILENCE_SECONDS = 120
 _TICKS = 20  # in that time
 
@@ -176,7 +176,9 @@ def _meet(rank: int, size: int) -> dist.Store:
 def _require_a_gpu_each(ranks: Ranks) -> None:
     gpus = len(set(ranks.gather(str(torch.cuda.get_device_properties(ranks.device).uuid))))
     if gpus < ranks.size:
-        raise InputError(f"engine.processes: {ranks.size} processes would share {gpus} GPUs.\n  Start one for each.")
+        raise InputError(
+            f"engine.processes: {ranks.size} processes would share {gpus} GPUs.\n  Start one process for each GPU."
+        )
 
 
 def shared_interface(store: dist.Store, rank: int, size: int, first_host: str) -> str | None:

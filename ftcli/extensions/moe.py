@@ -55,7 +55,7 @@ class MixtureOfExperts(Extension):
         """Returns the check that the balancing loss can see every router, if there is such a loss."""
         if not self._balancing:
             return ()
-        message = "trainer.router_balancing: this model has no routers that show a logit for each expert."
+        message = "trainer.router_balancing: this model has no routers that output a logit for each expert."
         message += "\n  Remove the key."
         return [Optimization("router_balancing", "", self._check_routers, on_fault="error", message=message)]
 

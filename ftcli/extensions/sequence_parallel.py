@@ -47,7 +47,7 @@ class SequenceParallel(Extension):
         self._group = self._ranks.subgroup(self._size)
 
     def optimizations(self) -> Sequence[Optimization]:
-        message = f"engine.sequence_parallel: {self._model_name} cannot share its tokens: {{}}."
+        message = f"engine.sequence_parallel: {self._model_name} cannot split a sequence across processes: {{}}."
         message += "\n  Remove the key, and set trainer.activation_checkpointing to offloaded."
         return [Optimization(_NAME, "", self._check, on_fault="error", message=message)]
 
@@ -55,7 +55,7 @@ class SequenceParallel(Extension):
         """Compares the group's scores with one rank's. First it rules out what a short probe would miss or hang on."""
         scorer = probe.scorer
         obstacles = {
-            "it has token mixers besides attention": token_mixers(scorer.model),
+            "it has recurrent or convolutional layers": token_mixers(scorer.model),
             "it does not take the prefix tree": "prefix_tree" not in scorer.optimizations,
             f"it has fewer than {self._size} heads": setting(scorer.config, "num_attention_heads") < self._size,
             "its RoPE changes with the length of a pass": rope_depends_on_length(scorer.config),

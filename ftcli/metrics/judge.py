@@ -74,7 +74,7 @@ class JudgeClient:
         """Sends the judge one request, so that a wrong address or key raises before any answer is generated."""
         name = self.options.api_key_variable
         if name and not os.environ.get(name):
-            raise InputError(f"The judge's key is to be in {name}, which is not set.\n  Set it.")
+            raise InputError(f"The environment variable {name} is not set.\n  Set it to the judge's API key.")
         try:
             reply = self._ask("Reply with one word.")
         except WebError as error:

@@ -151,7 +151,7 @@ def _to_dequantise(config: Any, spec: BaseModel, key: str) -> str | None:
     if stored in INTEGER_KINDS:
         require_library(f"{key}: {spec.name}")
     if spec.quantization:
-        fix = f"Remove {key}.quantization, since the weights are small already."
+        fix = f"Remove {key}.quantization, since the weights are already quantised."
         if stored not in PACKED_KINDS:
             fix = f"Remove {key}.quantization to have the weights dequantised."
         if stored in SETTINGS:

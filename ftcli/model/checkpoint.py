@@ -261,4 +261,4 @@ def _require_fitting_shapes(result: Any, place: str) -> None:
             fix = "A reward model or a reranker gives one score. Give a language model, or a classifier with one label."
         raise InputError(f"{place} has {name} of shape {list(stored)}, and the model needs {list(wanted)}.\n  {fix}")
     if result.conversion_errors:
-        raise InputError(f"{place} has tensors that do not add up to {min(result.conversion_errors)}.\n  {fix}")
+        raise InputError(f"{place} has tensors that cannot be assembled into {min(result.conversion_errors)}.\n  {fix}")

@@ -33,12 +33,18 @@ def require_storable(model: Any, served: ServedFormat, place: str) -> None:
     """
     grids = grids_of(model, served)
     if grids.keys() <= set(token_tables(model)):
-        cause = f"{place}: {served} has groups of 32 inputs, which fit no layer of this model."
+        cause = (
+            f"{place}: {served} groups a layer's weights by 32 inputs, and no layer of this model has a size that "
+            "allows it."
+        )
         raise InputError(f"{cause}\n  Leave it out, or write fp8 and serve the model with vLLM.")
     if served.is_gguf:
         return
     if not all(weight in grids for weight in expert_weights(model).values()):
-        raise InputError(f"{place}: {served} has groups of 32 inputs, which do not fit these experts.\n  Write fp8.")
+        raise InputError(
+            f"{place}: {served} groups a layer's weights by 32 inputs, and the size of these experts does not allow "
+            "it.\n  Write fp8."
+        )
     weights = {name: weight.to("meta") for name, weight in model.named_parameters() if weight in grids}
     are_matrices = all(weight.ndim == 2 for weight in revert_weight_conversion(model, weights).values())
     if not are_matrices or any(grid.is_transposed for grid in grids.values()):

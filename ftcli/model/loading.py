@@ -135,7 +135,7 @@ def load_weights(
     missing -= set(new_weights)
     if missing:
         names = listing(sorted(missing), 3)
-        cause = f"{base.key}: {base.spec.name} has no weights for {names}, which would start random."
+        cause = f"{base.key}: {base.spec.name} has no weights for {names}, which would be randomly initialised."
         raise InputError(f"{cause}\n  Give a whole {'model' if base.head else 'causal language model'}.")
     return model, new_weights
 

@@ -54,7 +54,7 @@ def adapted_layers(model: Any, lora: Lora, saved: Sequence[str]) -> list[str]:
     for name in targets:
         if is_within(name, saved):
             cause = f"adapter.modules_to_save: {name} is in adapter.target_modules too."
-            raise InputError(f"{cause}\n  Keep it in one of them.")
+            raise InputError(f"{cause}\n  Keep it in only one of the two keys.")
     return targets
 
 

@@ -173,20 +173,23 @@ SEVERAL_MACHINES = Feature("several machines", "engine.processes", _FOUND_ELSEWH
 
 # Reasons and fixes that several rows share
 _ONLY_NF4 = (
-    "only nf4 under plain LoRA is sharded, and only by fsdp",
+    "a quantised model can be sharded only by fsdp, and only as nf4 with plain LoRA",
     "Use the ddp engine, or remove base_model.quantization.",
 )
 _ROUTES_DIFFER = (
     "this model has a module per expert, and ranks that route differently would hang",
     "Use the ddp engine, or deepspeed with zero_stage 1.",
 )
-_NOT_ON_EXPERTS = "does not work on experts, where LoRA is added to the weights", "Remove it, or adapter.experts."
+_NOT_ON_EXPERTS = (
+    "does not work on experts, where LoRA is added to the weights",
+    "Remove it, or remove adapter.experts.",
+)
 _ONE_PROCESS = "mps runs one process, on the ddp engine", "Write auto or cpu."
 _UNFIT_FOR_VLLM = "makes an adapter that vLLM does not take", "Remove it, or sample with the ftcli engine."
-_EXPORT_FIRST = "Sample with the ftcli engine; or train that first, export it, and start from the export."
+_EXPORT_FIRST = "Sample with the ftcli engine; or train these weights in a first run, and start from its export."
 _ANSWERS_FIRST = "Remove it. To learn from the teacher's answers, write them with ftcli generate, and train on those."
-_OTHER_PROMPTS = "scores the prompts, and the teacher's are not the student's", "Remove it."
-_STEPS_END_A_STREAM = "Remove it; trainer.max_steps ends a stream."
+_OTHER_PROMPTS = "trains on the prompts, and the teacher's prompts differ from the student's", "Remove it."
+_STEPS_END_A_STREAM = "Remove it; trainer.max_steps limits how much of a stream is read."
 
 # fmt: off
 # A stream's reader also refuses each row that has an image, as it comes.
@@ -203,28 +206,28 @@ INCOMPATIBLE = (
     Incompatibility(INT8_EMBEDDINGS, FULL_TUNING, Limit.METHOD,
         "is for frozen embeddings, and here they train", "Add adapter: {type: lora}, or remove this key."),
     Incompatibility(INT8_EMBEDDINGS, DEEPSPEED, Limit.FTCLI,
-        "packs weights, which deepspeed cannot hold", "Remove it, or use the ddp or fsdp engine."),
+        "quantises weights, which deepspeed does not support", "Remove it, or use the ddp or fsdp engine."),
     Incompatibility(INT8_EMBEDDINGS, VLLM, Limit.VLLM,
-        "rounds weights that vLLM would load whole", "Remove it, or sample with the ftcli engine."),
+        "quantises weights that vLLM would load unquantised", "Remove it, or sample with the ftcli engine."),
     Incompatibility(ROUNDED_BASE, QUANTIZE_FOR, Limit.FTCLI,
         "cannot be used with trainer.quantize_for, which holds the weights at full size", "Remove one of the two."),
     Incompatibility(QUANTIZE_FOR, SHARDING, Limit.FTCLI,
-        "keeps the whole model on each device", "Remove it, or use the ddp engine."),
+        "needs the whole model on each device", "Remove it, or use the ddp engine."),
     Incompatibility(QUANTIZE_FOR, DORA, Limit.FTCLI, "works only with plain LoRA", "Remove one of the two."),
     Incompatibility(QUANTIZE_FOR, EMBEDDING_LORA, Limit.FTCLI,
-        "does not work with LoRA on the embedding or head", "Name those in adapter.modules_to_save instead."),
+        "does not work with LoRA on the embedding or head", "List these layers in adapter.modules_to_save instead."),
     Incompatibility(QUANTIZE_FOR, ANY_HEAD, Limit.FTCLI, "is for models that write text", "Remove it."),
     Incompatibility(QUANTIZE_FOR, VLLM, Limit.FTCLI,
         "rounds weights that vLLM would be sent unrounded", "Sample with the ftcli engine."),
     Incompatibility(ADAPTER_DROPOUT, EXPERT_LORA, Limit.PEFT, *_NOT_ON_EXPERTS),
     Incompatibility(DORA, EXPERT_LORA, Limit.PEFT, *_NOT_ON_EXPERTS),
     Incompatibility(ROUTER_BALANCING, ADAPTER, Limit.METHOD,
-        "is for routers, which an adapter leaves frozen", "Remove it, or adapter."),
+        "is for routers, which an adapter leaves frozen", "Remove it, or remove adapter."),
     Incompatibility(SAVED_ADAPTER, EMBED, Limit.FTCLI,
         "names the layers of a language model, which embed does not load",
         "Export its run, and give the export as base_model."),
     Incompatibility(RATE_RACE, GKD_OR_GRPO, Limit.FTCLI,
-        "auto does not race the rates of gkd or grpo", "Write a number, or compare some with ftcli sweep."),
+        "auto is not supported for gkd or grpo", "Write a number, or compare rates with ftcli sweep."),
     Incompatibility(MUON_CLIP, ADAPTER, Limit.METHOD,
         "muon_clip scales the model's own weights, which an adapter leaves frozen", "Write muon, or remove adapter."),
 
@@ -234,13 +237,13 @@ INCOMPATIBLE = (
     Incompatibility(FP8, LOG_RATIOS, Limit.METHOD,
         "fp8's rounding would drown the differences in log-probability that this trainer learns from", "Write bf16."),
     Incompatibility(COMPACT, ADAPTER, Limit.METHOD,
-        "is for full fine-tuning, and an adapter's state is small already", "Remove it, or adapter."),
+        "is for full fine-tuning, and an adapter's state is small already", "Remove it, or remove adapter."),
     Incompatibility(COMPACT, NOT_BF16, Limit.METHOD,
         "needs a run that computes in bf16", "Remove it, or set trainer.precision to bf16."),
     Incompatibility(COMPACT, WHOLE_TENSOR_OPTIMIZER, Limit.FTCLI,
-        "works with adamw and sgd", "Remove it, or optimizer.type."),
+        "works only with adamw and sgd", "Remove it, or change optimizer.type."),
     Incompatibility(COMPACT, SHARDING, Limit.FTCLI,
-        "keeps the whole model on each device", "Remove it, or use the ddp engine."),
+        "needs the whole model on each device", "Remove it, or use the ddp engine."),
 
     # Engines
     Incompatibility(ADAMW_8BIT, SHARDING, Limit.BITSANDBYTES,
@@ -251,15 +254,15 @@ INCOMPATIBLE = (
     Incompatibility(COMPILE, ZERO_3, Limit.DEEPSPEED,
         "does not work at zero_stage 3, which gathers weights by hooks within a layer", "Remove it, or use fsdp."),
     Incompatibility(OFFLOADED_OPTIMIZER, FSDP, Limit.PYTORCH,
-        "fsdp offloads all or nothing", "Write all, or use deepspeed."),
+        "fsdp offloads all or nothing", "Set it to all, or use deepspeed."),
     Incompatibility(OFFLOADED_WEIGHTS, WHOLE_WEIGHTS_ZERO, Limit.DEEPSPEED,
-        "can offload weights only at zero_stage 3", "Write optimizer, or use stage 3."),
+        "can offload weights only at zero_stage 3", "Set it to optimizer, or use stage 3."),
     Incompatibility(FSDP, MODULE_PER_EXPERT, Limit.PYTORCH, *_ROUTES_DIFFER),
     Incompatibility(SHARDED_GRADIENTS_ZERO, MODULE_PER_EXPERT, Limit.DEEPSPEED, *_ROUTES_DIFFER),
     Incompatibility(MPS, SHARDING, Limit.PYTORCH, *_ONE_PROCESS),
     Incompatibility(MPS, SEVERAL_PROCESSES, Limit.PYTORCH, *_ONE_PROCESS),
     Incompatibility(SEQUENCE_PARALLEL, HYBRID, Limit.FTCLI,
-        "the model cannot share its tokens: it has token mixers besides attention",
+        "the model cannot split a sequence across processes: it has recurrent or convolutional layers",
         "Remove the key, and set trainer.activation_checkpointing to offloaded."),
 
     # Images
@@ -270,7 +273,7 @@ INCOMPATIBLE = (
     Incompatibility(IMAGES, AGENT, Limit.FTCLI,
         "an agent cannot be given images", "Remove the tools, the environment or the agent."),
     Incompatibility(IMAGES, SEQUENCE_PARALLEL, Limit.FTCLI,
-        "an image's tokens cannot be shared among processes", "Remove engine.sequence_parallel."),
+        "an image's tokens cannot be split across processes", "Remove engine.sequence_parallel."),
     Incompatibility(IMAGES, VLLM, Limit.FTCLI, "vLLM is not sent images", "Sample with the ftcli engine."),
     Incompatibility(IMAGES, TEXT_TEMPLATE, Limit.METHOD,
         "images need a chat template that has a place for them", "Remove preprocessing.chat_template."),
@@ -282,11 +285,13 @@ INCOMPATIBLE = (
         "Remove it, and set limit if there are too many."),
     Incompatibility(STREAM, LENGTH_IN_EPOCHS, Limit.METHOD,
         "needs trainer.max_steps, since a stream's length is unknown", "Set it."),
-    Incompatibility(INTERVAL_IN_EPOCHS, STREAM, Limit.METHOD, "counts epochs, which a stream has not", "Write steps."),
-    Incompatibility(ROW_LIMIT, STREAM, Limit.METHOD, "samples from all the rows", _STEPS_END_A_STREAM),
+    Incompatibility(INTERVAL_IN_EPOCHS, STREAM, Limit.METHOD,
+        "is in epochs, and a stream has none", "Write a number of steps."),
+    Incompatibility(ROW_LIMIT, STREAM, Limit.METHOD,
+        "needs all the rows to sample from, so it does not work on a stream", _STEPS_END_A_STREAM),
     Incompatibility(FIRST_ROWS, STREAM, Limit.FTCLI, "does not work on a stream", _STEPS_END_A_STREAM),
     Incompatibility(CACHED_SOURCE, STREAM, Limit.FTCLI,
-        "does not stream, and another source does", "Set streaming on all, or on none."),
+        "does not stream, and another source does", "Stream all training sources, or none."),
     Incompatibility(HOLD_OUT, STREAM, Limit.FTCLI, "cannot hold rows out of a stream", "Give a file to evaluate on."),
     Incompatibility(DEDUPLICATION, STREAM, Limit.FTCLI, "does not work on a stream", "Remove it."),
     Incompatibility(CHORD_ON_TRAINING_ROWS, STREAM, Limit.FTCLI,
@@ -294,18 +299,20 @@ INCOMPATIBLE = (
 
     # Prompts and samples
     Incompatibility(SYSTEM_MESSAGE, NO_TEMPLATE, Limit.METHOD,
-        "has no place without a chat template", "Put the text in data.prompt."),
+        "cannot be used without a chat template", "Put the text in data.prompt."),
     Incompatibility(AGENT, NO_TEMPLATE, Limit.METHOD,
         "tools and environments need a chat template, and there is none",
         "Set preprocessing.chat_template to chatml_tools."),
     Incompatibility(CHOICES, AGENT, Limit.METHOD,
-        "an agent's answers come from its rollouts", "Leave the choices out."),
+        "cannot be used with an agent, whose answers come from its rollouts", "Leave the choices out."),
     Incompatibility(ON_POLICY, RAW_TEXT_ROWS, Limit.METHOD, "raw text has no prompt to sample from", "Set it to 0."),
-    Incompatibility(GREEDY, GRPO, Limit.METHOD, "is greedy, so a group's samples would all be alike", "Let it draw."),
+    Incompatibility(GREEDY, GRPO, Limit.METHOD,
+        "is greedy, so a group's samples would all be alike", "Set temperature above 0, and top_k above 1 or to null."),
     Incompatibility(SAMPLING_AHEAD, SEVERAL_UPDATES, Limit.FTCLI,
-        "counts steps, and with trainer.updates above 1 a set of samples has several", "Remove one of them."),
+        "cannot be used with trainer.updates above 1", "Remove one of them."),
     Incompatibility(ROUTING_REPLAY, SEQUENCE_PARALLEL, Limit.FTCLI,
-        "needs each sequence's tokens in one process", "Remove it, or engine.sequence_parallel."),
+        "cannot be used with engine.sequence_parallel, which splits a sequence across processes",
+        "Remove one of the two."),
 
     # Teachers
     Incompatibility(STORED_TEACHER, ON_POLICY, Limit.METHOD,
@@ -316,16 +323,19 @@ INCOMPATIBLE = (
     Incompatibility(STORED_TEACHER, STREAM, Limit.METHOD,
         "needs all the rows before step 1", "Remove streaming, and set limit if there are too many."),
     Incompatibility(STORED_TEACHER, SERVED_TEACHER, Limit.METHOD,
-        "goes by the teacher's weights, which a server does not show", "Remove it, or trainer.teacher_server."),
+        "cannot be used with trainer.teacher_server: the cache is keyed by the teacher's weights",
+        "Remove one of the two."),
     Incompatibility(LOSS_TEMPERATURE, SERVED_TEACHER, Limit.METHOD,
         "needs the teacher's whole distribution, and a server gives its top k", "Remove it."),
     Incompatibility(TRAINED_PROMPTS, CONTEXT, Limit.METHOD, *_OTHER_PROMPTS),
     Incompatibility(TRAINED_PROMPTS, OWN_TOKENIZER, Limit.METHOD, *_OTHER_PROMPTS),
-    Incompatibility(CONTEXT, RAW_TEXT_ROWS, Limit.FTCLI, "raw text has no prompt to put it in", "Remove it."),
+    Incompatibility(CONTEXT, RAW_TEXT_ROWS, Limit.FTCLI,
+        "raw text has no prompt to put the teacher's context in", "Remove it."),
     Incompatibility(ROW_CONTEXT, DATA_ANSWERS, Limit.FTCLI,
-        "can name columns only if every answer is sampled", "Set trainer.on_policy to 1, or trainer.teacher_samples."),
+        "can name columns only if every answer is sampled",
+        "Set trainer.on_policy to 1, or trainer.teacher_samples to true."),
     Incompatibility(DEDUPLICATION, ROW_CONTEXT, Limit.FTCLI,
-        "would take rows that differ only in the teacher's context for the same", "Remove it."),
+        "would treat rows that differ only in the teacher's context as duplicates", "Remove it."),
 
     # vLLM
     Incompatibility(EXTREME_TEMPERATURE, VLLM, Limit.VLLM,
@@ -342,7 +352,7 @@ INCOMPATIBLE = (
     Incompatibility(VLLM, UNGATED_EXPERT_LORA, Limit.VLLM,
         "the adapter is on experts that have no fused gate, which vLLM does not take", _EXPORT_FIRST),
     Incompatibility(VLLM, RENAMED_EXPERT_LORA, Limit.VLLM,
-        "the adapter names its experts otherwise than the checkpoint, which vLLM does not take", _EXPORT_FIRST),
+        "the adapter names its experts differently from the checkpoint, which vLLM does not take", _EXPORT_FIRST),
     Incompatibility(VLLM, GROWN_EMBEDDINGS, Limit.FTCLI,
         "the model in training has more embeddings than the one that vLLM loads", _EXPORT_FIRST),
     Incompatibility(VLLM, DEQUANTISED, Limit.FTCLI,

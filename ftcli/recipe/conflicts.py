@@ -55,7 +55,7 @@ def keys_without_effect(recipe: Recipe) -> Iterator[Conflict]:
     for key in _keys_for_other_trainers(recipe):
         cause, fix = f"has no effect on {trainer.type}", "Remove it, or change trainer.type."
         if isinstance(trainer, Gkd) and key.endswith(".completion"):
-            cause += " when every answer is sampled, as on_policy: 1 and teacher_samples have it"
+            cause += " when every answer is sampled (with on_policy: 1 or teacher_samples)"
             fix = "Remove it. To score right answers, name their column in the --data of ftcli evaluate."
         if trainer.trains_head and key.endswith((".text", ".prompt", ".completion")):
             fix = _HEAD_COLUMNS[trainer.task]
@@ -80,7 +80,7 @@ def keys_without_effect(recipe: Recipe) -> Iterator[Conflict]:
     if recipe.optimizer.head_learning_rate and (trainer.generates or trainer.task == Task.EMBEDDED):
         yield Conflict("optimizer.head_learning_rate", f"has no effect on {trainer.type}", _REMOVE, ("trainer.type",))
     elif recipe.optimizer.head_learning_rate and recipe.optimizer.learning_rate == 0:
-        yield Conflict("optimizer.head_learning_rate", "follows learning_rate's schedule, which is 0", _REMOVE)
+        yield Conflict("optimizer.head_learning_rate", "has no effect when optimizer.learning_rate is 0", _REMOVE)
     if recipe.optimizer.decay is not None and recipe.optimizer.schedule != Schedule.WSD:
         fix = "Remove it, or set optimizer.schedule to wsd."
         yield Conflict("optimizer.decay", "has no effect with this schedule", fix, ("optimizer.schedule",))
@@ -95,7 +95,7 @@ def _models(recipe: Recipe) -> Iterator[Conflict]:
     if recipe.trainer.quantize_for and not recipe.adapter and recipe.trainer.save_dtype not in ("auto", "fp32"):
         yield Conflict("trainer.save_dtype", "would round the weights of quantize_for a second time", _REMOVE)
     if recipe.trainer.train_vision != TrainVision.NONE and isinstance(recipe.adapter, ContinuedLora):
-        yield Conflict("trainer.train_vision", "has no effect: a saved adapter brings its own layers", _REMOVE)
+        yield Conflict("trainer.train_vision", "has no effect: the saved adapter decides which layers train", _REMOVE)
 
 
 def _keys_for_other_trainers(recipe: Recipe) -> Iterator[str]:
@@ -133,7 +133,9 @@ def _dpo(trainer: Dpo) -> Iterator[Conflict]:
             yield Conflict(f"trainer.{name}", cause, "Remove it, or change trainer.loss.", ("trainer.loss",))
     if trainer.loss == "robust" and not trainer.label_smoothing:
         fix = "Set trainer.label_smoothing to the share of wrong labels, such as 0.1."
-        yield Conflict("trainer.loss", "robust is sigmoid unless labels are noisy", fix, ("trainer.label_smoothing",))
+        yield Conflict(
+            "trainer.loss", "robust is the same as sigmoid when label_smoothing is 0", fix, ("trainer.label_smoothing",)
+        )
 
 
 def _if_set(section: Section, key: str, names: tuple[str, ...], when: str) -> Iterator[Conflict]:
@@ -167,7 +169,7 @@ def _grpo(trainer: Grpo) -> Iterator[Conflict]:
     if chord is None:
         return
     if chord.peak == chord.valley == 0:
-        yield Conflict("trainer.chord", "has no effect at a share of 0", _REMOVE)
+        yield Conflict("trainer.chord", "has no effect when peak and valley are both 0", _REMOVE)
     elif chord.peak == chord.valley and chord.decay != Chord().decay:
         yield Conflict("trainer.chord", "decay has no effect when peak and valley are equal", _REMOVE)
     if chord.expert and chord.expert.weight != 1:
@@ -184,7 +186,7 @@ def _grpo_loss(trainer: Grpo) -> Iterator[Conflict]:
         yield from _if_set(trainer, "trainer", ("clip_low",), "on the cispo loss")
     if trainer.loss == GrpoLoss.CISPO and trainer.updates == 1:
         fix = "Set trainer.updates, such as 4, or write dapo."
-        yield Conflict("trainer.loss", "cispo is dapo unless updates is above 1", fix, ("trainer.updates",))
+        yield Conflict("trainer.loss", "cispo is the same as dapo unless updates is above 1", fix, ("trainer.updates",))
     if trainer.chosen_correction == Correction.NONE:
         yield from _if_set(trainer.sampling, "trainer.sampling", IMPORTANCE_KEYS, "without a trainer.correction")
     elif trainer.chosen_correction == Correction.TRUNCATE:
@@ -193,7 +195,9 @@ def _grpo_loss(trainer: Grpo) -> Iterator[Conflict]:
 
 def _agent(trainer: Grpo) -> Iterator[Conflict]:
     if trainer.agent:
-        yield from _if_set(trainer, "trainer", ("tools", "environment"), "with trainer.agent, which brings its tools")
+        yield from _if_set(
+            trainer, "trainer", ("tools", "environment"), "with trainer.agent, which runs its tools itself"
+        )
     if not trainer.tools and not trainer.environment:
         yield from _if_set(trainer, "trainer", ("max_turns", "tool_timeout"), "without tools or an environment")
     if trainer.agent and trainer.agent.function:
@@ -223,15 +227,23 @@ def _data(recipe: Recipe) -> Iterator[Conflict]:
     for key, columns in [("data", data), *sources]:
         optional = set(template.columns(columns.prompt)) - set(template.columns(columns.fallback_prompt))
         if columns.fallback_prompt and not optional:
-            cause = "is never used: there is no prompt beside it that has more columns"
+            cause = "is never used: it needs a prompt with a column that fallback_prompt does not use"
             yield Conflict(f"{key}.fallback_prompt", cause, "Remove it, or set prompt.", (f"{key}.prompt",))
         if columns.passages and (columns.positive or columns.negative):
-            yield Conflict(f"{key}.passages", "takes the place of positive and negative", "Keep one of the two ways.")
+            yield Conflict(
+                f"{key}.passages",
+                "cannot be used with positive or negative",
+                "Use passages with label, or use positive and negative.",
+            )
         if columns.label and (columns.positive or columns.negative):
-            yield Conflict(f"{key}.label", "has no effect beside positive and negative", "Write passages for those.")
+            yield Conflict(
+                f"{key}.label",
+                "has no effect beside positive and negative",
+                "Remove it, or use passages instead of positive and negative.",
+            )
     for name in Columns.model_fields:
         if getattr(data, name) and not any(name in data.inherited(source) for _, source in sources):
-            cause = "has no effect: every source has keys of its own instead"
+            cause = "has no effect: every source overrides it with other column keys"
             yield Conflict(f"data.{name}", cause, _REMOVE, ("data.train", "data.eval"))
     if data.on_overlap == "keep" and data.eval is None:
         yield Conflict("data.on_overlap", "has no effect without data.eval", _REMOVE, ("data.eval",))
@@ -243,7 +255,7 @@ def _data(recipe: Recipe) -> Iterator[Conflict]:
             yield Conflict(f"{key}.weight", "has no effect on evaluation", "Remove it, or set limit.")
     (key, source), *others = data.sources("train")
     if source.streaming and source.weight != 1 and not others:
-        yield Conflict(f"{key}.weight", "has no effect on the only stream", _REMOVE)
+        yield Conflict(f"{key}.weight", "has no effect when only one source is streamed", _REMOVE)
     for key, source in recipe.keyed_sources().items():
         if source.streaming and not key.startswith("data.train"):
             cause = "streams a source that is not data.train"
@@ -256,7 +268,9 @@ def _preprocessing(recipe: Recipe) -> Iterator[Conflict]:
         yield Conflict("preprocessing.chat_template_args", "has no effect without a chat template", _REMOVE)
     if options.keep_prompt != KeepPrompt.END and options.overflow != Overflow.TRUNCATE_PROMPT:
         fix = "Set preprocessing.overflow to truncate_prompt, or remove this key."
-        yield Conflict("preprocessing.keep_prompt", "has no prompts to shorten", fix, ("preprocessing.overflow",))
+        yield Conflict(
+            "preprocessing.keep_prompt", "has no effect unless prompts are shortened", fix, ("preprocessing.overflow",)
+        )
     if recipe.trainer.trains_head:
         for name in options.only_for_chats():
             cause = f"has no effect on {recipe.trainer.type}, whose texts have no chat template"
@@ -282,7 +296,9 @@ def _evaluation(recipe: Recipe) -> Iterator[Conflict]:
         depends_on = ("data.eval", "trainer.keep_best")
         yield Conflict("evaluation.metrics", "has nothing to evaluate on", _ADD_EVALUATION_ROWS, depends_on)
     if options.corpus and recipe.data.eval is None:
-        yield Conflict("evaluation.corpus", "has no queries to be searched for", _ADD_EVALUATION_ROWS, ("data.eval",))
+        yield Conflict(
+            "evaluation.corpus", "has no effect without evaluation queries", _ADD_EVALUATION_ROWS, ("data.eval",)
+        )
     if options.limit and not options.metrics and not trainer.trains_head:
         fix = "Set evaluation.metrics, or remove this key."
         yield Conflict("evaluation.limit", "has no effect without metrics", fix, ("evaluation.metrics",))
@@ -298,6 +314,11 @@ def evaluation_keys_without_effect(options: Evaluation, trainer: Trainer) -> Ite
         when = f"on {trainer.type}, which writes no answers and always gives all its metrics"
         yield from _if_set(options.model_copy(update={"metrics": named}), "evaluation", tuple(of_answers), when)
     if options != Evaluation() and options.metrics != [BuiltIn(type="auto")] and trainer.task == Task.SCORED_PAIRS:
-        yield Conflict("evaluation", "is about answers, and a reward model gives none", _REMOVE, ("trainer.type",))
+        yield Conflict(
+            "evaluation",
+            "scores generated answers, and a reward model generates no answers",
+            _REMOVE,
+            ("trainer.type",),
+        )
     if options.choices and options.max_new_tokens:
         yield Conflict("evaluation.max_new_tokens", "has no effect with choices", _REMOVE)

@@ -68,7 +68,11 @@ def _unknown_key(section: Key, name: str) -> Mistake:
     if name in here:  # another member of this union has it
         types = keys.types_with(key)
         if not types or len(keys.choices((*section, "type"))) == 1:
-            fix = "An adapter at a path brings its own." if types else "Give either a path or hold_out."
+            fix = (
+                "Remove it: an adapter that is loaded from a path keeps its saved settings."
+                if types
+                else "Give either a path or hold_out."
+            )
             return Mistake(key, "does not go with the other keys here", fix)
         fix = f"Remove it, or set {'.'.join(section)}.type to {' or '.join(types)}."
         return Mistake(key, f"has no effect with this {section[-1]}", fix)

@@ -100,7 +100,7 @@ _NO_EQUIVALENT = {
     "per_device_train_batch_size per_device_eval_batch_size eval_batch_size",
     "Remove it: rows are always packed without padding.": "packing sample_packing neat_packing padding_free "
     "pad_to_sequence_len group_by_length",
-    "Remove it: rows are tokenised on every core, and the cache follows their contents.": "dataset_num_proc "
+    "Remove it: rows are tokenised on every core, and again when they change.": "dataset_num_proc "
     "preprocessing_num_workers dataset_processes overwrite_cache dataset_prepared_path",
     "Remove it: the attention function is chosen and checked at start-up.": "attn_implementation flash_attention "
     "flash_attn attn_impl",

@@ -135,5 +135,5 @@ def _server_gpus(options: TrainingSampling, processes: int) -> Iterator[Conflict
         yield Conflict(key, f"names GPU {max(options.gpus)}, and {gpus.visible} are visible", "Count from 0.")
     is_share_set = "gpu-memory-utilization" in " ".join(options.server_arguments).replace("_", "-")
     if min(options.gpus) < int(os.environ.get("LOCAL_WORLD_SIZE", processes)) and not is_share_set:
-        fix = "Name the last GPUs; or to share one, put --gpu-memory-utilization=0.3 in server_arguments."
-        yield Conflict(key, f"names GPU {min(options.gpus)}, which trains", fix)
+        fix = "Name GPUs after the training GPUs. To share a GPU, put --gpu-memory-utilization=0.3 in server_arguments."
+        yield Conflict(key, f"names GPU {min(options.gpus)}, which training uses", fix)

@@ -51,7 +51,7 @@ def _model_folders(recipe: Recipe) -> Iterator[Conflict]:
         if (folder / "adapter_config.json").is_file():
             fix = "Name its base model here, and the adapter in adapter.path."
             if key != "base_model":
-                fix = "Name a whole model. `ftcli export` makes one of a run."
+                fix = "Name a whole model. `ftcli export` merges a run's adapter into a whole model."
             yield Conflict(key, f"{folder} holds an adapter", fix)
         else:
             yield from _folder_with(key, folder, "config.json", "Give a model folder, or a Hub id such as owner/name.")
@@ -86,12 +86,12 @@ def _gkd(trainer: Gkd) -> Iterator[Conflict]:
 
 def _grpo(trainer: Grpo) -> Iterator[Conflict]:
     if not (trainer.rewards or trainer.environment or trainer.agent):
-        fix = "List some, as in rewards: [math], or give an environment that has get_reward."
+        fix = "List at least one reward, as in rewards: [math], or give an environment that has get_reward."
         yield Conflict("trainer.rewards", "is missing", fix, ("trainer.environment",))
     for name in ("max_steps", "eval_every", "save_every"):
         steps = getattr(trainer, name)
         if isinstance(steps, int) and steps % trainer.updates:
-            cause = "falls between the updates on one set of samples"
+            cause = "would fall partway through the updates on one set of samples"
             yield Conflict(f"trainer.{name}", cause, f"Write a multiple of trainer.updates, {trainer.updates}.")
     yield from _math_rewards(trainer.rewards)
 

@@ -94,7 +94,10 @@ class McpServers:
     def _tools_of(self, number: int, server: McpServer) -> list[Any]:
         name = f"trainer.tools: the MCP server {masked(server.url or ' '.join(server.command))}"
         if server.api_key_variable and not os.environ.get(server.api_key_variable):
-            raise InputError(f"{name} has its key in {server.api_key_variable}, which is not set.\n  Set it.")
+            raise InputError(
+                f"{name} needs the environment variable {server.api_key_variable}, which is not set.\n  "
+                "Set it to the server's API key."
+            )
         try:
             client = self._connection(self, number).client()
             pages = [self._portal.call(client.list_tools)]

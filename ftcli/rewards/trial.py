@@ -64,7 +64,8 @@ def try_rewards(
         missed = [entry.source for entry, score in zip(entries, scores, strict=True) if score != 1]
         if pool.rewards[name]["type"] in NEED_ANSWERS and missed:
             warnings.append(
-                f"The reward {name} refuses {len(missed)} of {len(entries)} rows' own answers ({missed[0]})"
+                f"The reward {name} does not give full marks to the reference answers of {len(missed)} of "
+                f"{len(entries)} rows ({missed[0]})"
             )
         elif not given:
             warnings.append(f"The reward {name} gave None for all {len(entries)} rows that it was tried on")

@@ -126,7 +126,10 @@ class Checkpoints:
             return
         kept = [manifest.set_aside(name) if name in _files(path) else name for name in foreign]
         manifest.remove_folder()
-        self.warn(f"These files in {path} are not as ftcli wrote them, and stay: {listing(kept, 4)}")
+        self.warn(
+            f"These files in {path} were not written by ftcli or have changed since, so they are kept: "
+            f"{listing(kept, 4)}"
+        )
 
 
 def save_shards(shards: Iterable[tuple[str, Shard]], folder: Path, rank: int | None = None) -> list[Path]:

@@ -171,7 +171,10 @@ class RunFolder:
                 continue
             kept = manifest.remove_folder()
             if kept:
-                self.warn(f"These files in {manifest.folder} are not ftcli's own, and stay: {listing(kept, 4)}")
+                self.warn(
+                    f"These files in {manifest.folder} were not written by ftcli or have changed since, so they are "
+                    f"kept: {listing(kept, 4)}"
+                )
         self.remove_race()
         self.checkpoints.keep_only([])
         for emptied in (self.evaluations, self.trackers, self.checkpoints.folder):
@@ -191,7 +194,7 @@ class RunFolder:
         manifest = self.manifest()
         if not manifest.is_free(name):
             aside = manifest.set_aside(name)
-            self.warn(f"{self.path / name} is not as ftcli wrote it, and is kept as {aside}")
+            self.warn(f"{self.path / name} has changed since ftcli wrote it, so it is kept as {aside}")
         return manifest
 
     def _open_log(self, name: str, lines: list[dict[str, Any]]) -> None:
@@ -237,7 +240,7 @@ def find_run(path: Path) -> tuple[RunFolder, RunState] | None:
     return None
 
 
-def not_a_run(path: Path, wanted: str = "a run: it has no run.json of ftcli's") -> InputError:
+def not_a_run(path: Path, wanted: str = "a run: it has no run.json that ftcli wrote") -> InputError:
     """Returns the error for a path that names no run, with any run nearby that may be meant."""
     nearby = [*path.glob("*/run.json"), *Path("runs", path.stem).glob("run.json")]
     fix = "Give the output_dir of `ftcli train`, such as runs/tickets."

@@ -77,6 +77,8 @@ def check_space(folder: RunFolder, recipe: Recipe, free_bytes: int, model_bytes:
     wanted = model_bytes + checkpoint_bytes * checkpoints
     space = f"{folder.path} has {free_bytes / 1e9:.2f} GB free"
     if free_bytes < model_bytes:
-        raise RunError(f"{space}, and the model needs {model_bytes / 1e9:.2f}.\n  Free some, or change output_dir.")
+        raise RunError(
+            f"{space}, and the model needs {model_bytes / 1e9:.2f}.\n  Free some space, or change output_dir."
+        )
     if free_bytes < wanted and not folder.checkpoints.steps():
         folder.warn(f"{space}, and the model and checkpoints may need {wanted / 1e9:.2f}")

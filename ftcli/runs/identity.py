@@ -71,7 +71,9 @@ def changes_between(old: Identity, new: Identity, finished: bool) -> list[str]:
     changes += _content_changes(old, new)
     extended = new.steps > old.steps and new.recipe.optimizer.schedule == Schedule.CONSTANT
     if new.steps != old.steps and not extended and not changes:
-        note = "trainer.epochs or trainer.max_steps; a run can only grow, and only on a constant schedule"
+        note = (
+            "set by trainer.epochs or trainer.max_steps; a run can only be made longer, and only on a constant schedule"
+        )
         changes.append(f"its length was {old.steps:,} steps and is {new.steps:,} ({note})")
     return changes
 

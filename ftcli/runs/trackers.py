@@ -151,4 +151,4 @@ class Trackers:
         for worker in self._workers:
             worker.join(max(0, deadline - time.monotonic()))
             if worker.is_alive():
-                self.warn(f"The tracker {worker.name} has not taken every metric; metrics.jsonl has them all")
+                self.warn(f"The tracker {worker.name} has not received every metric; metrics.jsonl has them all")

@@ -53,13 +53,15 @@ class Endpoint:
         for name in ("concurrency", "requests_per_minute", "tokens_per_minute"):
             value = getattr(flags, name)
             if value is not None and not value > 0:
-                raise InputError(f"--{name.replace('_', '-')}: nothing would be asked.\n  Write 1 or more.")
+                raise InputError(
+                    f"--{name.replace('_', '-')}: no request could be sent at this value.\n  Write 1 or more."
+                )
         variable = flags.api_key_variable
         if not variable and parts.hostname == _OPENAI:
             variable = "OPENAI_API_KEY"
         if variable and not os.environ.get(variable):
             fix = "Set it. --api-key-variable takes the name of a variable, and never the key."
-            raise InputError(f"The variable that is to hold the server's key is not set.\n  {fix}")
+            raise InputError(f"The environment variable for the server's API key is not set.\n  {fix}")
         self._key = os.environ[variable] if variable else None
         self.at_once = flags.concurrency or _AT_ONCE
         path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
@@ -112,7 +114,7 @@ class Endpoint:
             status = error.http_status
             if status in (401, 403):
                 problem = "does not accept the key" if self._key else "needs a key"
-                fix = "Put one in a variable, and name that with --api-key-variable."
+                fix = "Put the API key in an environment variable, and name the variable with --api-key-variable."
                 raise InputError(error.message(f"{self.url} {problem}: it", fix)) from error
             if status == 429 or (status is None and isinstance(error, TransientError)):
                 raise RunError(error.message(self.url)) from error

@@ -160,7 +160,8 @@ class GrpoTrainer:
         self._without_signal = 0 if has_signal else self._without_signal + 1
         if self._without_signal == _PATIENCE:
             cause = (
-                f"Step {step}: in {_PATIENCE} batches in a row, no group had a better and a worse sample to train on"
+                f"Step {step}: in {_PATIENCE} batches in a row, no group had samples with different rewards, so there "
+                "was nothing to learn from"
             )
             self.warn(f"{cause}. See samples.jsonl: the task may be too hard or easy, or max_new_tokens too low")
 

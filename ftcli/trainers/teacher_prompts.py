@@ -105,7 +105,9 @@ class TeacherPrompts(TeacherView):
         }
         if any(prompt.tobytes() not in by_tokens for prompt in prompts):
             fix = "Set preprocessing.overflow to drop, or raise the length limit."
-            raise UnfitError("has an answer whose prompt is shortened, so the teacher cannot be given the same", fix)
+            raise UnfitError(
+                "has an answer whose prompt is shortened, so the teacher cannot be given the same prompt", fix
+            )
         return [by_tokens[prompt.tobytes()] for prompt in prompts]
 
     def _with_context(self, messages: Sequence[Message], record: PromptRecord) -> Sequence[Message]:

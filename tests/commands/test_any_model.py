@@ -40,7 +40,7 @@ def test_each_kind_of_model_answers_as_stock_transformers_does(project, llama_fo
     assert chat("adapter", like="run", sampling={"max_new_tokens": 6}).say("Hi")["generated"] == tuned
     for arguments, words in {
         ("adapter", "--base"): "is not a run",
-        ("run", "--like", "recipe.yaml"): "builds its prompts itself",
+        ("run", "--like", "recipe.yaml"): "already has prompt templates",
         ("adapter", "--like", "adapter"): "neither a run nor a recipe",
         ("run", "--model", "large"): "--model is for a server",
         ("{name: adapter, quantisation: nf4}",): "quantization",

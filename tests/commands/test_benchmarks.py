@@ -243,7 +243,10 @@ def test_items_are_found_in_training_rows_of_another_template(llama, tasks, scor
     monkeypatch.setattr("ftcli.commands.benchmarks.contamination.training_data", lambda *_: None)
     heard = Heard()
     result, rows = run_benchmarks(opened(llama)[:1], BenchmarkRequest([str(tasks / "both.yaml")], limit=1), heard)
-    assert result["benchmarks"]["both"]["trained_items"] == {"tuned": None} and "is not checked" in heard.warnings[-1]
+    assert (
+        result["benchmarks"]["both"]["trained_items"] == {"tuned": None}
+        and "was not checked for the benchmark's items" in heard.warnings[-1]
+    )
     assert "tuned_was_trained_on" not in rows[0]
 
 
@@ -327,7 +330,7 @@ def test_reasoning_is_neither_stopped_nor_judged(llama, tasks, tmp_path, monkeyp
     heard = Heard()
     _, rows = run_benchmarks([base], BenchmarkRequest(paths, limit=1), heard)
     assert [row["base_answer"] for row in rows] == ["six", "", " five"]
-    assert any("1 of 3 answers of base ended within their reasoning" in warning for warning in heard.warnings)
+    assert any("1 of 3 answers of base ended before their reasoning did" in warning for warning in heard.warnings)
 
 
 def test_a_task_that_samples_gets_different_answers_that_repeat(llama, tasks, tmp_path):

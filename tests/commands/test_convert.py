@@ -201,7 +201,7 @@ def test_what_is_not_supported_is_warned_of_with_its_reason(files):
     result = ftcli("init", "--from", "theirs.yml")
     warned = " ".join(result.stderr.split())
     assert "loss_watchdog_threshold: the optimizer and its schedule run without this" in warned
-    assert "special_tokens.eos_token: the tokenizer's is used, and it cannot be opened" in warned
+    assert "special_tokens.eos_token: the tokenizer's token is used, and the tokenizer cannot be opened" in warned
     assert "sample_packing: trainer.batch_size is 6 rows, and should be the rows that fill 6 packed" in warned
     assert validate("theirs.ftcli.yaml").engine.offload == "all"
     Path("int8.yml").write_text(AXOLOTL.replace("load_in_4bit", "load_in_8bit").replace("qlora", "lora"))

@@ -261,7 +261,7 @@ def test_tools_must_name_a_column_that_some_row_has(project):
 @pytest.mark.parametrize("key", ["trainer.eval_every", "trainer.save_every", "optimizer.decay"])
 def test_a_count_of_steps_beyond_the_runs_end_is_warned_about(project, key):
     said = project.run("preprocess", "data.eval=2", "optimizer.schedule=wsd", f"{key}=50").output
-    assert f"{key} is 50 steps and the run only 3" in said
+    assert f"{key} is 50 steps, but the run has only 3" in said
 
 
 def test_an_override_may_set_one_item_of_a_list_or_end_in_yaml(project):

@@ -70,7 +70,7 @@ def test_a_model_that_has_learnt_its_rows_matches_them_and_the_overlap_is_said(p
 
     (project.folder / "rows.jsonl").unlink()
     result = ftcli("evaluate", "run", "--data", "new.jsonl", "--limit", 2, "--json")
-    assert "is not checked" in result.stderr and json.loads(result.stdout)["rows"] == 2
+    assert "ftcli cannot check whether" in result.stderr and json.loads(result.stdout)["rows"] == 2
     assert sorted(path.name for path in (project.output / "evaluations").iterdir()) == ["1", "2"]
 
 
@@ -114,7 +114,7 @@ def test_raw_text_and_cut_answers_are_scored_and_not_generated_for(project):
     project.write_rows(ROWS[2:])
     project.run("train", "data.eval=new.jsonl", "preprocessing.global_max_sequence_length=60")
     result = ftcli("evaluate", "run", "--json")
-    assert "1 rows are not generated for" in result.stderr and json.loads(result.stdout)["generated_rows"] == 2
+    assert "1 rows get no generated answer" in result.stderr and json.loads(result.stdout)["generated_rows"] == 2
     project.run("train", "data={train: rows.jsonl, eval: 3, text: '{text}'}", "--overwrite")
     assert not (project.output / "evaluations").exists()
     assert list(evaluate("run")["metrics"]) == ["loss", "perplexity", "token_accuracy"]

@@ -128,7 +128,10 @@ def test_nothing_of_the_users_or_the_runs_is_replaced(project, trained):
     (project.output / "export/mine.gguf").write_text("mine")
     assert "also holds mine.gguf" in ftcli("export", "run", "--overwrite", status=2).stderr
     project.run("train", "output_dir=other")
-    assert "a run needs" in ftcli("export", "run", "-o", "other/model", "--overwrite", status=2).stderr
+    assert (
+        "overlaps a run's folder or a model that the run needs"
+        in ftcli("export", "run", "-o", "other/model", "--overwrite", status=2).stderr
+    )
     (project.folder / "mine").rename("disk.partial")
     (project.folder / "disk").mkdir()
     (project.folder / "link").symlink_to("disk")

@@ -120,7 +120,7 @@ def test_flags_that_cannot_be_met_are_refused(two, tmp_path, llama_folder):
         (["--score-rows=5"], "quantised or merged"),
         (["--merge-method=ties"], "is for merging"),
         ([b, "--merge-weight=1"], "there are 2 runs"),
-        ([b, "--merge-density=0.2"], "linear keeps every entry"),
+        ([b, "--merge-density=0.2"], "no effect on the linear method, which keeps every entry"),
         ([b, "--merge-method=ties", "--merge-density=1"], "between 0 and 1"),
         ([b, b], "is given twice"),
         ([b, "--adapter-only"], "is a whole model"),

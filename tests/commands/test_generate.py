@@ -235,7 +235,7 @@ def test_the_system_message_that_every_row_had_is_kept_unless_another_is_given(p
     assert answer("run", "--data", "own.jsonl", "--system", "") == expected()
     assert answer("run", "--data", "own.jsonl", "--system", "{prompt}") == expected("{prompt}")
     project.run("train", "trainer.max_steps=1", "data.train=[rows.jsonl, own.jsonl]", "--overwrite")
-    assert "system messages of their own" in ftcli("generate", "run", "Hi", *SHORT).stderr
+    assert "had varying system messages" in ftcli("generate", "run", "Hi", *SHORT).stderr
 
 
 def test_a_rows_numbers_and_repeated_columns_come_out_as_they_went_in(project):

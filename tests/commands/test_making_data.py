@@ -62,7 +62,7 @@ def test_samples_are_chosen_by_their_reward_and_train_reads_them(project, llama_
             return ftcli("generate", url, *shared.split(), *flags, status=status).stderr
 
         said = make("--keep", "passing", "--reward", "exact_match")
-        assert "1 of 6 rows are evaluated on" in said and "200 prompt tokens and 40 answer tokens" in said
+        assert "1 of 6 rows are in the evaluation data" in said and "200 prompt tokens and 40 answer tokens" in said
         assert "5 were cut off" in said and "6 repeat another sample" in said and "5 have a reward below 1" in said
         assert [(row["id"], row["answer"], row["messages"][-1]["content"]) for row in made()] == [
             (i, str(i + 1), str(i + 1)) for i in range(1, 5)
@@ -82,13 +82,13 @@ def test_samples_are_chosen_by_their_reward_and_train_reads_them(project, llama_
         assert len(trained_text(llama_folder, {}, type="dpo")) >= 4
 
         for flags, words in {
-            "--keep best": "goes by a reward",
+            "--keep best": "chooses answers by their reward",
             "--keep all --min-reward 1": "no effect with --keep all",
-            "--keep passing --reward length": "no top score",
+            "--keep passing --reward length": "no maximum score",
             "--keep all --temperature 0": "would all be the same",
             "--keep all --reward exact": "exact_match",
             "--keep all --reward gone.py:f": "does not exist",
-            "--keep all --seed 3": "does not go with --seed",
+            "--keep all --seed 3": "--seed cannot be used with a model on a server",
             "--reward json": "Give --keep too",
         }.items():
             assert words in make(*flags.split(), status=2), flags

@@ -103,10 +103,10 @@ def test_where_compares_each_of_its_values_once_whatever_the_rows(project, monke
     [
         ("data.train.where={meta.language: es}", "meta.language is en (80), de (80), fr (80)"),
         ("data.train={path: rows.jsonl, where: {meta.language: EN}, match: exact}", "keeps none"),
-        ("data.train.where={meta.language: {not: french}}", "leaves nothing out"),
-        ("data.train.where={meta: {not: fr}}", "leaves nothing out"),
+        ("data.train.where={meta.language: {not: french}}", "excludes no row"),
+        ("data.train.where={meta: {not: fr}}", "excludes no row"),
         ("data.train.where={meta.language: {not: [en, french]}}", "no row's meta.language is french"),
-        ("data.train.where={meta.language: [en, french]}", "is french, so where keeps nothing for it"),
+        ("data.train.where={meta.language: [en, french]}", "is french, so that value in where selects no row"),
         ("data.train.match=exact", "has no effect without where"),
         ("data.train.where={rewad: {not: 0}}", "Did you mean reward?"),
         ("data.train.where={text: {min: 1}}", "rows.jsonl:1: text is Question 0, and where compares it as a number"),

@@ -252,7 +252,7 @@ def test_running_out_halves_the_micro_batch_and_changes_nothing(project, room, t
     expected = unbroken(project, *settings)[0]
     room(60)
     said = project.run("train", *settings).stderr
-    assert "Out of memory: going on with micro-batches of" in said and "The drift is not measured" in said
+    assert "Out of memory: going on with micro-batches of" in said and "not enough memory to measure the drift" in said
     for key in ("loss", "grad_norm", "scored_tokens"):
         found = [line.get(key, 0) for line in result(project)[0]]
         assert found == pytest.approx([line.get(key, 0) for line in expected], rel=1e-5, abs=1e-6)

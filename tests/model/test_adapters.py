@@ -220,7 +220,7 @@ def test_a_frozen_base_stays_in_half_precision(project, monkeypatch):
         ("validate", "adapter.use_dora=true", "Did you mean dora?"),
         ("preprocess", "adapter.target_modules=[v_porj]", "Did you mean v_proj?"),
         ("preprocess", "adapter.modules_to_save=[lm_haed]", "Did you mean lm_head?"),
-        ("preprocess", "adapter.modules_to_save=[mlp] adapter.target_modules=[up_proj]", "Keep it in one"),
+        ("preprocess", "adapter.modules_to_save=[mlp] adapter.target_modules=[up_proj]", "Keep it in only one"),
         ("train", "adapter.modules_to_save=[mlp] base_model.quantization=int8", "cannot train whole"),
     ],
 )

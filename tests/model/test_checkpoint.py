@@ -100,7 +100,7 @@ def test_a_checkpoint_that_does_not_fit_its_model_is_refused(tmp_path, tensors, 
 
 def test_a_lost_expert_is_named(tmp_path):
     lost = {"model.layers.0.block_sparse_moe.experts.1.w1.weight": None}
-    with pytest.raises(InputError, match=r"do not add up to model\.layers\.0\.mlp\.experts\.gate_up_proj"):
+    with pytest.raises(InputError, match=r"cannot be assembled into model\.layers\.0\.mlp\.experts\.gate_up_proj"):
         loaded(changed(tiny_model("mixtral"), tmp_path, lost))
 
 

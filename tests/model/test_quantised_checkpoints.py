@@ -142,7 +142,9 @@ def test_it_trains_and_exports_as_its_twin(project, kind, has_adapter):
         losses = [line["loss"] for line in project.metrics(output=project.folder / f"run-{name}")]
         results[name] = memory, losses, load_file(f"export-{name}/model.safetensors")
     stays_packed = has_adapter and kind != "nf4"
-    assert (f"{kind} weights stay packed" if stays_packed else f"as {kind}, and is held at full size") in said
+    assert (
+        f"{kind} weights stay quantised in memory" if stays_packed else f"as {kind}, and is held at full size"
+    ) in said
     assert (results["packed"][0] < results["twin"][0]) == stays_packed
     assert results["packed"][1] == pytest.approx(results["twin"][1], 1e-5)
     assert_same_tensors(results["packed"][2], results["twin"][2])

@@ -154,7 +154,7 @@ def test_every_feature_names_real_keys():
 
 def test_a_feature_that_is_found_later_is_refused_only_where_the_table_says():
     require_compatible(load(GRPO), IMAGES)
-    with pytest.raises(InputError, match=r"^engine\.sequence_parallel: .* token mixers"):
+    with pytest.raises(InputError, match=r"^engine\.sequence_parallel: .* recurrent or convolutional layers"):
         require_compatible(load("engine.sequence_parallel=2"), HYBRID)
 
 

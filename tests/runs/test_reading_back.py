@@ -89,7 +89,7 @@ def test_a_stopped_extension_leaves_the_finished_model_in_use(project, stop):  #
     before = losses("run")
     stop(4, "trainer.max_steps=6")
     assert losses("run") == before
-    assert "model of step 3" in ftcli("export", "run").stderr
+    assert "saved this model at step 3" in ftcli("export", "run").stderr
 
 
 @pytest.mark.slow

@@ -197,7 +197,7 @@ def test_a_finished_run_on_a_constant_schedule_can_be_made_longer(project):
     assert "Resuming after step 6" in project.run("train", "trainer.epochs=4").stderr
     assert result(project) == unbroken(project, "trainer.epochs=4", "optimizer.warmup=3")
     assert "already finished" in project.run("train", "trainer.epochs=4").stdout
-    assert "can only grow" in project.run("train", status=2).stderr
+    assert "can only be made longer" in project.run("train", status=2).stderr
     assert load_recipe(project.output / "recipe.yaml").optimizer.warmup == 3
 
 

@@ -255,7 +255,7 @@ def test_ahead_samples_are_at_most_that_many_updates_stale_and_keep_their_adapte
         (["trainer.sampling.gpus=[1]", "adapter.dora=true"], "an adapter that vLLM does not take"),
         (
             ["trainer.sampling.gpus=[1]", "trainer.sampling.ahead=true", "trainer.updates=3"],
-            "a set of samples has several",
+            "cannot be used with trainer.updates above 1",
         ),
         (["trainer.sampling.gpus=[1]"], "needs the vllm command"),
         (["trainer.sampling.url=http://127.0.0.1:1", "adapter.target_modules=[lm_head]"], "on the embedding or head"),

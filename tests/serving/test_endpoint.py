@@ -111,7 +111,7 @@ def test_a_server_that_fails_gets_a_short_message_and_loses_no_answer(project):
 
     assert "does not answer" in said(f"http://127.0.0.1:{free_port()}", 1)
     assert "not a URL" in said("localhost:8080", 2)
-    assert "does not go with --choices" in said("http://127.0.0.1:1", 2, "--choices", "auto")
+    assert "--choices cannot be used with a model on a server" in said("http://127.0.0.1:1", 2, "--choices", "auto")
     assert "sk-typed" not in said("http://127.0.0.1:1", 2, "--api-key-variable", "sk-typed")
     for answer, expected in (
         ((401, {"error": {}}), "needs a key"),

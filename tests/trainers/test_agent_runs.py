@@ -162,7 +162,7 @@ def test_a_resumed_run_plays_the_same_rollouts(project, stop):  # noqa: F811
         (["trainer={type: grpo}"], "trainer.rewards: is missing"),
         (["preprocessing.chat_template=auto"], "cannot express tools"),
         (["preprocessing.chat_template=none"], "need a chat template"),
-        (["""data.tools='[{"name": "other"}]'"""], "lists the tool other, which nothing would run"),
+        (["""data.tools='[{"name": "other"}]'"""], "lists the tool other, which the recipe does not provide"),
     ],
 )
 @pytest.mark.slow_after(4)

@@ -181,7 +181,10 @@ def test_a_classifier_keeps_its_head_for_the_same_labels_and_gets_a_new_head_for
     project.run("train", "base_model=./first/model")
     assert project.metrics("eval")[0]["loss"] == project.metrics("eval", project.folder / "first")[-1]["loss"]
     renamed = "data.map={category: {one: a, one two: b, one two six: c}}"
-    assert "starts anew" in project.run("train", "base_model=./first/model", renamed, "--overwrite").stderr
+    assert (
+        "output layer is reinitialised"
+        in project.run("train", "base_model=./first/model", renamed, "--overwrite").stderr
+    )
     assert project.metrics("eval")[0]["loss"] == pytest.approx(np.log(3), abs=0.2)
     config = AutoModelForSequenceClassification.from_pretrained(project.output / "model").config
     assert config.id2label == {0: "a", 1: "b", 2: "c"}
@@ -190,7 +193,7 @@ def test_a_classifier_keeps_its_head_for_the_same_labels_and_gets_a_new_head_for
 @pytest.mark.parametrize(
     ("rows", "family", "trainer", "said"),
     [
-        (ROWS * 2, "llama", "sft", "With --trainer classify"),
+        (ROWS * 2, "llama", "sft", "--trainer classify trains a classifier"),
         (ROWS, "bert", "classify", ""),
         ([{"text": text, "label": len(text) % 2} for text in TEXTS], "bert", "classify", "data.map"),
         (QUERIES, "bert", "embed", ""),

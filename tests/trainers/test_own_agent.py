@@ -237,7 +237,7 @@ def test_ahead_rollouts_of_later_steps_go_on_meanwhile_and_are_weighted(own):
         ("trainer.agent={command: no-such-program}", "no-such-program cannot be run"),
         ("trainer.agent=gone.py:run", "does not exist"),
         ("trainer.environment=shelf.py:Shelf", "has no effect with trainer.agent"),
-        ("trainer.loss=cispo", "cispo is dapo unless updates is above 1"),
+        ("trainer.loss=cispo", "cispo is the same as dapo unless updates is above 1"),
         ("trainer.sampling.min_importance=0.1", "has no effect without a trainer.correction"),
         ("trainer.tools=[{only: [a]}]", "needs either a command or a url"),
     ],

@@ -249,7 +249,7 @@ def test_a_reward_model_can_be_trained_further_and_cannot_generate(project):
         ("trainer.keep_best=perplexity trainer.eval_every=1", "Write loss or accuracy or margin"),
         ("trainer.good_weight=2", "set trainer.type to kto"),
         ("adapter.dropout=0.1", "adapter.dropout: has no effect on dpo"),
-        ("adapter.path=. adapter.r=4", "An adapter at a path brings its own"),
+        ("adapter.path=. adapter.r=4", "an adapter that is loaded from a path keeps its saved settings"),
         ("adapter.path=.", "has no adapter_config.json"),
         ("data.completion={chosen}", "data.completion: has no effect on dpo"),
         ("data.margin=label", "data.margin: has no effect on dpo"),

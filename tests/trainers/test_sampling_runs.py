@@ -94,7 +94,10 @@ def test_a_teacher_with_two_ids_swapped_is_refused(project, use):
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     path.write_text(json.dumps(tokenizer))
-    assert "another vocabulary than the model that is trained, as at a, b" in project.run("preprocess", status=2).stderr
+    assert (
+        "another vocabulary than the model that is trained (they differ at a, b"
+        in project.run("preprocess", status=2).stderr
+    )
 
 
 def test_grpo_raises_the_reward_and_logs_what_it_drew(project, use):
@@ -123,7 +126,7 @@ def test_the_first_kl_is_zero_and_then_moves(project, use, start):
 
 def test_samples_without_signal_cost_no_pass_and_are_warned_about(project, use):
     use("grpo", rewards=[{"type": "regex", "pattern": "^"}], max_steps=11)
-    assert project.run("train").stderr.count("no group had a better and a worse sample") == 1
+    assert project.run("train").stderr.count("no group had samples with different rewards") == 1
     assert {(m["scored_tokens"], m["grad_norm"], m["no_signal"], m["reward"]) for m in project.metrics()} == {
         (0, 0, 1, 1)
     }
@@ -235,7 +238,7 @@ def test_a_reward_model_from_ftcli_gives_its_own_scores(project, use):
             model(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item(), abs=1e-5
         )
     (path := project.folder / "judge/model/config.json").write_text(path.read_text().replace(": 512", ": 16"))
-    assert "more than its context" in project.run("preprocess", status=2).stderr
+    assert "more than this model's context length" in project.run("preprocess", status=2).stderr
     assert "is not a reward model" in project.run("preprocess", "trainer.rewards.0.name=other", status=2).stderr
 
 

@@ -146,11 +146,11 @@ def test_the_reference_is_the_rounded_model(project):
 def test_what_the_format_cannot_hold_is_refused_before_training(project):
     save_model(tiny_model(hidden_size=40, num_hidden_layers=1, head_dim=10), project.folder / "odd")
     save_model(tiny_model("gpt2"), project.folder / "gpt2")
-    assert "fit no layer" in project.run("train", "base_model=odd", status=2).stderr
+    assert "no layer of this model has a size that allows it" in project.run("train", "base_model=odd", status=2).stderr
     assert "in another way" in project.run("train", "base_model=gpt2", "trainer.quantize_for=fp8", status=2).stderr
     save_model(tiny_model("mixtral", intermediate_size=48), project.folder / "experts")
     assert (
-        "fit these experts"
+        "the size of these experts does not allow it"
         in project.run("plan", "base_model=experts", "trainer.quantize_for=int4", "--gpu=l4", status=2).stderr
     )
     assert "embedding or head" in project.run("train", "adapter.target_modules=[lm_head]", status=2).stderr

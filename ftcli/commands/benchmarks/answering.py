@@ -88,7 +88,9 @@ class Answerer:
         unfinished = sum(answer is None for answer in answers.values())
         if unfinished:
             count = f"{unfinished:,} of {len(answers):,} answers of {self._name}"
-            self._observer.warn(f"{count} ended within their reasoning, and count as empty. Raise max_gen_toks")
+            self._observer.warn(
+                f"{count} ended before their reasoning did, so they count as empty. Raise the task's max_gen_toks"
+            )
         return [answers[number] or "" for number in range(len(answers))]
 
     def _answer(self, kind: _Kind, requests: list[list[int]]) -> dict[int, str | None]:

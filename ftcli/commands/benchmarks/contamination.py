@@ -41,7 +41,9 @@ def find_contamination(
     for name, model in tuned:
         numbers = _quoted_in_training(model, quotations, observer)
         if numbers is None:
-            observer.warn(f"The training data of {name} cannot be read, so whether it has these items is not checked")
+            observer.warn(
+                f"The training data of {name} cannot be read, so it was not checked for the benchmark's items"
+            )
             trained[name] = None
             continue
         trained[name] = {places[number] for number in numbers}

@@ -124,7 +124,7 @@ class Harness(ExitStack):
         for task in outcome.items:
             digests = [item["doc_hash"] for item in outcome.items_of(task)]
             if self._digests.setdefault(task, digests) != digests:
-                cause = f"{task} gave each model other items, so their scores cannot be compared."
+                cause = f"{task} gave the models different items, so their scores cannot be compared."
                 raise RunError(f"{cause}\n  Seed whatever the task draws at random.")
 
 

@@ -35,7 +35,7 @@ def check_benchmarks(models: Sequence[tuple[str, Model]], request: BenchmarkRequ
         fix = "Install ftcli with its benchmarks extra, as in pip install '.[benchmarks]'."
         raise InputError(f"--benchmark needs lm-evaluation-harness, which is not installed.\n  {fix}")
     if request.limit is not None and request.limit < 1:
-        raise InputError("--limit: there would be no items.\n  Write 1 or more.")
+        raise InputError("--limit is below 1, so no item would be scored.\n  Write 1 or more.")
     if request.shots is not None and request.shots < 0:
         raise InputError("--shots: that is not a number of examples.\n  Write 0 or more.")
     names = [name for name, _ in models]

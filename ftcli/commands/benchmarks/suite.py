@@ -105,7 +105,7 @@ def _set_shots(suite: Suite, shots: int | None, observer: Observer) -> None:
             observer.warn(f"{name} draws its shots from the items that it scores, so an item may see its own answer")
         task.set_config("num_fewshot", count)
     if without_shots:
-        observer.warn(f"--shots does not apply to {listing(without_shots, 3)}, which the harness runs with none")
+        observer.warn(f"--shots does not apply to {listing(without_shots, 3)}, which the harness always runs zero-shot")
 
 
 def _draws_from_its_items(task: Any) -> bool:

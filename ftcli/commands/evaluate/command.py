@@ -89,7 +89,7 @@ def evaluate_rows(
     if urls:
         for flag, value in (("--choices", scoring.choices), ("--general", general)):
             if value:
-                raise InputError(f"A server does not go with {flag}.\n  Leave one of them out.")
+                raise InputError(f"{flag} cannot be used with a model on a server.\n  Leave one of them out.")
         options = options_for_servers(options)
     _require_place_for_rows(first, output)
     recipes = [source.recipe.model_copy(update={"evaluation": options}) for source in sources]

@@ -89,7 +89,7 @@ def build_eval_sets(
 ) -> list[EvalSet]:
     """Returns the same rows for every run: those of `data`, or of the first run's data.eval, that all can use."""
     if limit is not None and limit < 1:
-        raise InputError("--limit: there would be no rows.\n  Write 1 or more.")
+        raise InputError("--limit is below 1, so no row would be scored.\n  Write 1 or more.")
     for model in models:
         model.stored.check_frozen_models_and_rewards(observer.warn)
     first = _first_rows(models[0], data, observer)
@@ -165,7 +165,7 @@ def _in_common(sets: list[EvalSet], observer: Observer) -> list[EvalSet]:
         return sets
     common = set.intersection(*(set(places(eval_set.rows)) for eval_set in sets))
     if not common:
-        raise InputError("The models can use none of the same rows.\n  Give other rows with --data.")
+        raise InputError("There is no row that every model can use.\n  Give other rows with --data.")
     lost = len(sets[0].rows) - len(common)
     if lost:
         observer.warn(f"{lost:,} of {len(sets[0].rows):,} rows are left out, because another model drops them")
@@ -213,7 +213,9 @@ def _checked(eval_set: EvalSet, observer: Observer) -> EvalSet:
     """Returns the set with the training data to check it against, unless training itself kept these rows out."""
     stored = eval_set.model.stored
     if stored.lacks_its_run:
-        observer.warn(f"The run behind {stored.name} is not known, so whether it trained on these rows is not checked")
+        observer.warn(
+            f"The run behind {stored.name} is not known, so ftcli cannot check whether it trained on these rows"
+        )
         return replace(eval_set, trained_rows=None)
     if not stored.is_trained:
         return eval_set
@@ -231,8 +233,8 @@ def _checked(eval_set: EvalSet, observer: Observer) -> EvalSet:
     if _is_training_file(eval_set):
         observer.warn(f"These rows are in the training files of {stored.name}, and count as trained on")
         return replace(eval_set, trained_rows=len(eval_set.rows))
-    why = "was streamed" if stored.recipe.data.streams else "is not here as it was"
-    observer.warn(f"The training data of {stored.name} {why}, so whether it has these rows is not checked")
+    why = "was streamed" if stored.recipe.data.streams else "is missing or has changed"
+    observer.warn(f"The training data of {stored.name} {why}, so ftcli cannot check whether it contains these rows")
     return replace(eval_set, trained_rows=None)
 
 

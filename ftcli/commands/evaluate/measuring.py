@@ -105,7 +105,9 @@ class Measurer:
                 self.frozen.score_ahead(self.reference, keep=False)
             except FtcliError as error:
                 name = self.eval_set.model.stored.name
-                self.observer.warn(f"{name} gets no divergence, since its teacher is not at hand: {first_line(error)}")
+                self.observer.warn(
+                    f"{name} gets no divergence score, because its teacher is not available: {first_line(error)}"
+                )
                 return False
         return True
 

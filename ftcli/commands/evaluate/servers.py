@@ -82,7 +82,10 @@ def _report_refusals(
     count = f"{server.endpoint.url} refused {len(refusals):,} of {len(answers):,} prompts"
     example = "For {}, {}".format(*refusals[0])
     if len(refusals) > len(answers) / 2:
-        raise RunError(f"{count}. {example}.\n  Check its filter and its context, or give other rows with --data.")
+        raise RunError(
+            f"{count}. {example}.\n  Check the server's content filter and context length, or give other rows with "
+            "--data."
+        )
     sources = listing([source for source, _ in refusals], 3)
     observer.warn(f"{count}, which are left out for every model: {sources}. {example}")
 

@@ -141,7 +141,10 @@ class _Export:
             self.observer.warn(f"Ollama rewrites tools' JSON, so the Modelfile has no tools. {fix}")
         varied = row_arguments(self.model, self._probes)
         if varied:
-            self.observer.warn(f"Rows set {listing(sorted(varied))} for the template, which Ollama's clients cannot")
+            self.observer.warn(
+                f"The training rows set the chat template arguments {listing(sorted(varied))}, which Ollama's clients "
+                "cannot set"
+            )
         if options.check:
             proofs += modelfile.prove(self._prover, saved, self.folder, self.work)
         return self._finished(saved, proofs, file, lambda folder: [modelfile.command(folder)])
@@ -232,7 +235,7 @@ class _Export:
         spelt = [probe for probe in self._probes if spells_special_token(self.model, probe)]
         if spelt:
             cause = f"{spelt[0].source} spells out a special token, which training kept as text"
-            self.observer.warn(f"{cause}. Every server reads such text as the token itself")
+            self.observer.warn(f"{cause}. Servers will read such text as the special token instead")
         probes = as_sent([probe for probe in self._probes if probe not in spelt], self._supplied)
         return Prover(self.model, probes, self._is_chat, self._reasoning_tags, self.observer)
 
@@ -347,7 +350,9 @@ def _check_output(run: SavedRun, output: Path, overwrite: bool) -> None:
     owner = owner_of(output)
     needed = [run.folder.path, *(Path(name) for name in run.recipe.models().values() if os.path.isabs(name))]
     if any(path.resolve().is_relative_to(target) for path in needed) or (owner and target != owner.export.resolve()):
-        raise InputError(f"--output: a run needs {output}.\n  Choose another folder.")
+        raise InputError(
+            f"--output: {output} overlaps a run's folder or a model that the run needs.\n  Choose another folder."
+        )
     if target == Path.cwd():
         raise InputError("--output: the working directory cannot be replaced.\n  Name a new folder.")
     if not target.exists() or (target.is_dir() and not set(files_in(target)) - {MANIFEST}):

@@ -97,7 +97,10 @@ def merge_of(
     if weights is not None and len(weights) != len(runs):
         raise InputError(f"--merge-weight: there are {len(runs)} runs.\n  Give a number for each, in their order.")
     if density is not None and chosen == Method.LINEAR:
-        raise InputError("--merge-density: linear keeps every entry.\n  Leave it out, or choose ties or dare.")
+        raise InputError(
+            "--merge-density has no effect on the linear method, which keeps every entry.\n  "
+            "Leave it out, or choose ties or dare."
+        )
     if density is not None and not 0 < density < 1:
         raise InputError(f"--merge-density: {density} is not a share.\n  Write a number between 0 and 1.")
     _require_common_base(runs)

@@ -93,7 +93,9 @@ class Options:
         if self.shard_size and (self.is_gguf or self.adapter_only):
             raise InputError("--shard-size: this export is one file.\n  Leave the flag out.")
         if run.scores and (self.is_gguf or self.adapter_only):
-            raise InputError("A reward model is exported only whole, and for transformers.\n  Leave the flag out.")
+            raise InputError(
+                "A reward model can only be exported as a whole model for transformers.\n  Leave the flag out."
+            )
         if run.has_head:
             unfit = {"--adapter-only": self.adapter_only, "--bake-prompt": self.bake_prompt, "--format": self.is_ollama}
             for flag in filter(unfit.get, unfit):
@@ -110,7 +112,10 @@ class Options:
         if self.adapter_only and self.merge:
             raise InputError("--adapter-only: a merge of adapters is a whole model.\n  Leave the flag out.")
         if self.score_rows is not None and (self.score_rows < 0 or not (self.check and (self.quantize or self.merge))):
-            cause = "--score-rows takes 0 or more, and is for a quantised or merged export without --no-check."
+            cause = (
+                "--score-rows must be 0 or more. It needs a quantised or merged export, and cannot be used with "
+                "--no-check."
+            )
             raise InputError(f"{cause}\n  Leave the flag out.")
 
     def _require_quantisable(self, run: SavedRun) -> None:
@@ -129,9 +134,7 @@ class Options:
             cause = f"--adapter-only: this adapter was trained for {served}, which rounds it together with the base."
             raise InputError(f"{cause}\n  Leave the flag out.")
         if served and served == self.quantize and self.is_gguf and self.dtype not in (Precision.AUTO, Precision.FP32):
-            raise InputError(
-                f"--dtype: {self.dtype} would move the weights off their {served} values.\n  Leave it out."
-            )
+            raise InputError(f"--dtype: {self.dtype} would change the weights' exact {served} values.\n  Leave it out.")
 
 
 def name_of(run: ModelSource) -> str:

@@ -44,7 +44,7 @@ def measured(probes: Sequence[Probe]) -> list[Probe]:
 class Prover:
     """Sends the probes to a program that has loaded the export, and compares what it does with training.
 
-    It raises if the program gives the model other tokens than training did, or misreads where an answer ends.
+    It raises if the program tokenises the prompt differently from training, or misreads where an answer ends.
     """
 
     model: Model
@@ -206,7 +206,7 @@ class Prover:
         """
         wrong = [(probe, ids) for probe, ids in zip(probes, found, strict=True) if ids != probe.prompt]
         if wrong:
-            cause = f"{program} gives the model other tokens than training did, in {len(wrong)} of {len(probes)} chats"
+            cause = f"{program} tokenises the prompt differently from training, in {len(wrong)} of {len(probes)} chats"
             raise _failure(program, f"{cause}. In {wrong[0][0].source}, {self._first_difference(*wrong[0])}")
         return {"program": program, "chats": len(probes), "same_tokens": len(probes)}
 

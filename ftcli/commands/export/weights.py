@@ -118,7 +118,7 @@ class WeightWriter:
         # The comparisons are negated so that NaN fails them.
         if self.dtype == Precision.FP32 and not difference <= 1e-3 * scale:
             cause = f"The exported model's logits are {difference:.2g} from the run's, so it was not saved."
-            raise RunError(f"{cause}\n  Use the run's own model folder, as its README shows.")
+            raise RunError(f"{cause}\n  Load the run's model folder instead, as that folder's README shows.")
         if self.dtype != Precision.FP32 and kept is not None and kept < ENOUGH_KEPT:
             losses.append(f"In {self.dtype}, the export keeps only {kept:.0%} of the tuning")
         if not difference <= 0.1 * scale:
@@ -242,7 +242,9 @@ class WeightWriter:
             if os.path.isabs(base_name):  # the export may be published
                 config["base_model_name_or_path"] = Path(base_name).name
         if self.model.base.spec.is_rounded:
-            self.observer.warn("The adapter was trained on quantised weights. Only a merged export has those")
+            self.observer.warn(
+                "The adapter was trained on a quantised base model. Only a merged export includes the quantised weights"
+            )
         return exporter
 
 

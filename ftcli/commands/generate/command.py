@@ -111,7 +111,7 @@ def _without_awaited(recipe: Recipe, output: Path | None, keeper: Keeper | None)
 def _rewards(source: ModelSource, making: Making) -> list[WrittenReward]:
     """Returns the rewards of --reward; or those of the model's grpo recipe, if samples are to be chosen by a reward."""
     if making.samples < 1:
-        raise InputError("--samples: nothing would be drawn.\n  Write 1 or more.")
+        raise InputError("--samples is below 1, so no answer would be sampled.\n  Write 1 or more.")
     if making.is_asked_for and source.scores:
         raise InputError(
             "A reward model draws no samples.\n  Give it to --reward, as in '{type: model, name: FOLDER}'."
@@ -193,7 +193,7 @@ def _report_answers(answers: Sequence[Answer], observer: Observer) -> None:
     if refused:
         text = f"The server refused {len(refused):,} prompts. For {refused[0]['source']}, {refused[0]['error']}"
         if all("error" in answer for answer in answers):
-            raise RunError(f"{text}.\n  Check its filter and its context, and --max-new-tokens.")
+            raise RunError(f"{text}.\n  Check the server's content filter and context length, and --max-new-tokens.")
         observer.warn(text)
     rewards = [reward for answer in answers for reward in [answer.get("generated_reward")] if reward is not None]
     if rewards:

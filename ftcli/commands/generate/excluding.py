@@ -29,10 +29,14 @@ def without_evaluated(
     for other in _evaluated(answerer, exclude, output):
         evaluated.update(as_read.rows_shared_with(other).tolist(), as_asked.rows_shared_with(other).tolist())
     if prompts and len(evaluated) == len(prompts):
-        raise InputError("--data: every row is evaluated on, so none may be trained on.\n  Give other rows.")
+        raise InputError(
+            "--data: every row is in the evaluation data, so no row can become a training row.\n  Give other rows."
+        )
     if evaluated:
         sources = listing([prompts[row].record.source for row in sorted(evaluated)], 3)
-        answerer.observer.note(f"{len(evaluated):,} of {len(prompts):,} rows are evaluated on, and left out: {sources}")
+        answerer.observer.note(
+            f"{len(evaluated):,} of {len(prompts):,} rows are in the evaluation data, so they are left out: {sources}"
+        )
     return [prompt for row, prompt in enumerate(prompts) if row not in evaluated]
 
 

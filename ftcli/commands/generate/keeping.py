@@ -29,11 +29,15 @@ def passing_reward(
     if keep == Keep.ALL and given is not None:
         raise InputError("--min-reward has no effect with --keep all.\n  Write --keep passing.")
     if keep != Keep.ALL and not specs and not has_environment:
-        raise InputError(f"--keep {keep} goes by a reward.\n  Give one, as in --reward exact_match.")
+        raise InputError(
+            f"--keep {keep} chooses answers by their reward.\n  Give a reward, as in --reward exact_match."
+        )
     if keep != Keep.PASSING or given is not None:
         return given
     if has_environment or any(spec.type in _WITHOUT_A_TOP for spec in specs):
-        raise InputError("--keep passing: these rewards have no top score.\n  Give the least with --min-reward.")
+        raise InputError(
+            "--keep passing: these rewards have no maximum score.\n  Give the passing score with --min-reward."
+        )
     return sum(max(spec.weight, 0) for spec in specs)
 
 

@@ -44,9 +44,14 @@ def open_asked(asking: Asking, observer: Observer) -> ModelSource:
     if asking.like is None:
         return open_source(asking.model, asking.base_model, observer)
     if is_run(asking.model) or is_recipe(asking.model):
-        raise InputError("--like: a run or a recipe builds its prompts itself.\n  Leave the flag out.")
+        raise InputError(
+            "--like: MODEL is a run or a recipe, so it already has prompt templates.\n  Leave the flag out."
+        )
     if not (is_run(asking.like) or is_recipe(asking.like)):
-        raise InputError(f"--like: {asking.like} is neither a run nor a recipe.\n  Give one that has the prompts.")
+        raise InputError(
+            f"--like: {asking.like} is neither a run nor a recipe.\n  "
+            "Give the run or recipe whose prompt templates you want."
+        )
     lender = open_source(asking.like, asking.base_model if is_run(asking.like) else None, observer)
     return open_source(asking.model, None if is_run(asking.like) else asking.base_model, observer, lender)
 
@@ -113,6 +118,6 @@ def _server(model: Model, encoder: PromptEncoder, asking: Asking, journal: Journ
     given = {"--choices": asking.choices, "--seed": asking.seed}
     for flag, value in given.items():
         if value:
-            raise InputError(f"A server does not go with {flag}.\n  Leave the flag out.")
+            raise InputError(f"{flag} cannot be used with a model on a server.\n  Leave the flag out.")
     endpoint = Endpoint(str(asking.model), asking.server, journal, observer.warn)
     return ServedModel(endpoint, asking.server.send, model, encoder.merger)

@@ -69,7 +69,9 @@ class PromptEncoder:
         if any((other.system, other.prompt) != (self.source.system, self.source.prompt) for other in others):
             observer.warn(f"The run's sources have different templates; using those of {self.source.name}")
         if system is not None and not (self.stored.has_chats and self.merger.renderer.template):
-            raise InputError("--system: this model has no chat template, so it has no place.\n  Leave it out.")
+            raise InputError(
+                "--system: this model has no chat template, so it cannot take a system message.\n  Leave it out."
+            )
         self.system = system
         self._has_shortened = False
         self._row_systems: list[str] = [] if self.source.system else self.stored.state.systems  # of the training rows
@@ -94,7 +96,9 @@ class PromptEncoder:
                 raise InputError("--image: this run was trained on raw text.\n  Leave it out.")
             return Document(TYPED, prompt or "")
         if len(self._row_systems) > 1 and self.system is None:
-            self.observer.warn("The training rows had system messages of their own; --system gives one")
+            self.observer.warn(
+                "The training rows had varying system messages. Pass --system to give this prompt a system message"
+            )
             self._row_systems = []
         templates = {
             "system": self.source.system if self.system is None else None,
@@ -261,7 +265,9 @@ class PromptEncoder:
             return
         over = sum(max(map(len, example.sequences)) > cap for example in examples)
         if over:
-            self.observer.warn(f"Prompts longer than the {cap:,} tokens that training allowed are given whole ({over})")
+            self.observer.warn(
+                f"Prompts longer than the {cap:,} tokens that training allowed are not shortened ({over})"
+            )
 
 
 def typed_fields(
@@ -289,7 +295,7 @@ def typed_fields(
     if len(missing) != int(prompt is not None):
         if not names:
             raise InputError(f"The run's prompt is always {source.prompt!r}.\n  Give only --image.")
-        fix = "Give each with --set NAME=VALUE, but for one, which the prompt may stand for."
+        fix = "Give each column with --set NAME=VALUE. The PROMPT argument can fill one remaining column."
         raise InputError(f"The run's prompt is made from the columns {listing(names)}.\n  {fix}")
     fields = {name: value for name in names for key, value in values.items() if loose(key) == loose(name)}
     return extra | _mapped(source, fields | dict.fromkeys(missing, prompt or ""))

@@ -144,7 +144,8 @@ def open_earlier(path: Path) -> EarlierRun:
         raise InputError(f"--from-run: {path} is a reward model.\n  For grpo, list it in trainer.rewards instead.")
     if recipe.trainer.trains_head:
         raise InputError(
-            f"--from-run: {path} writes no text.\n  To go on training it, give --base-model {folder.model}."
+            f"--from-run: {path} is not a model that generates text.\n  "
+            f"To go on training it, give --base-model {folder.model}."
         )
     _, source = next(recipe.data.sources("train"))
     return EarlierRun(folder.model.absolute(), recipe, recipe.data.completed(source), state.has_images, state.systems)

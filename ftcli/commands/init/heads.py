@@ -75,7 +75,10 @@ def has_grades(survey: Survey, columns: dict[str, str]) -> bool:
 def hints(survey: Survey, trainer: str, columns: dict[str, str]) -> Iterator[str]:
     """Yields a line if a head may serve better than generation, and a line if the labels are bare numbers."""
     if trainer == "sft" and not survey.chat_columns and _answers_are_labels(survey, columns):
-        yield "The answers are labels. With --trainer classify, a head gives one in a single pass, with a probability"
+        yield (
+            "The answers are labels. --trainer classify trains a classifier instead, which predicts a label and its "
+            "probability in one pass"
+        )
     if trainer != "classify":
         return
     rows = [row for row in _rows(survey, columns, Task.CLASSES) if isinstance(row, LabelledText)]

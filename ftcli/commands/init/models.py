@@ -34,4 +34,7 @@ def require_trainable(place: str, name: str, revision: str | None = None) -> Non
         stored = named[0] if named else None
     if stored and stored not in CAN_DEQUANTISE:
         cause = f"{place}: {name} is quantised as {stored.upper()}, which ftcli cannot train."
-        raise InputError(f"{cause}\n  Give the unquantised model with --base-model; nf4 can then make it small.")
+        raise InputError(
+            f"{cause}\n  Give the unquantised model with --base-model; "
+            "base_model.quantization: nf4 can then load it in 4 bits."
+        )

@@ -67,7 +67,9 @@ class SweepFolder:
         try:
             old = SweepState.model_validate_json(self.state.read_bytes())
         except ValidationError as error:
-            raise InputError(f"{self.state} is not a sweep's, or is damaged.\n  Give another --output.") from error
+            raise InputError(
+                f"{self.state} is not a sweep's state file, or is damaged.\n  Give another --output."
+            ) from error
         require_readable(self.path, old.format_version, FORMAT_VERSION)
         is_same_space = old.varied == new.varied
         if old.searched_by is None:  # a grid may get other values for its keys

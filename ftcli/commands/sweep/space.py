@@ -120,7 +120,7 @@ def _range(key: str, text: str) -> Range | None:
     if len(ends) != 2 or not all(is_number(end) and not end.endswith("%") for end in ends):
         return None
     if float(ends[0]) >= float(ends[1]):
-        raise InputError(f"{key}: {text} does not rise.\n  Write the lower end first.")
+        raise InputError(f"{key}: {text} is not an increasing range.\n  Write the lower end first.")
     return Range(*ends)
 
 

@@ -59,7 +59,7 @@ def sweep(path: Path, words: Sequence[str], request: Request, stop: StopRequest,
     starts.
     """
     if any(count is not None and count < 1 for count in (request.trials, request.parallel)):
-        raise InputError("--trials and --parallel count trials.\n  Write 1 or more.")
+        raise InputError("--trials or --parallel is below 1.\n  Write 1 or more.")
     if request.trials and find_spec("optuna") is None:
         raise InputError("--trials needs Optuna.\n  Install ftcli with its sweep extra, as in pip install '.[sweep]'.")
     space = space_of(words, bool(request.trials))
@@ -298,7 +298,8 @@ class _Sweeper:
         finished = self._finished()
         if not finished:
             raise RunError(
-                f"Every trial failed. The first: {self.trials[0].get('error')}\n  Mend that, and run it again."
+                f"Every trial failed. The first: {self.trials[0].get('error')}\n  "
+                "Correct that, and run the sweep again."
             )
         options = load_recipe(self.path, self.space.overrides(finished[0]["settings"])).evaluation
         fingerprint = ranking_fingerprint(finished, self.metric, options, self.folder.path)

@@ -35,7 +35,7 @@ def slots_for(recipe: Recipe, parallel: int | None) -> list[Slot]:
     names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
     slots = [{"CUDA_VISIBLE_DEVICES": ",".join(names[i : i + size])} for i in range(0, count - size + 1, size)]
     if parallel and parallel > len(slots):
-        raise InputError(f"--parallel: there are GPUs for {len(slots)} trials at once.\n  Write that, or less.")
+        raise InputError(f"--parallel: there are GPUs for {len(slots)} trials at once.\n  Write {len(slots)} or less.")
     return slots[:parallel]
 
 

@@ -210,7 +210,7 @@ class ChatRenderer:
             clashes = leaves_a_block_open or (_has_words(in_prompt) and _has_words(in_answer))
         if clashes:
             cause = f"the chat template asks for an answer with {in_prompt!r}, and starts one with {in_answer!r}"
-            raise UnfitError(cause, f"The one cannot follow the other. {OTHER_TEMPLATE}")
+            raise UnfitError(cause, f"Training and generation would then see different text. {OTHER_TEMPLATE}")
 
     def _with_reasoning(self, prompt: str, text: str, reasoning: str) -> str:
         """Returns an answer's text with its reasoning in front, where the template has not put it.

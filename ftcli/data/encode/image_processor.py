@@ -138,7 +138,10 @@ class ImageProcessor:
 
         small, large = (self._expanded(made_up(side, side), "of a trial") for side in (32, 2048))
         if small == large:
-            cause = "preprocessing.max_image_pixels has no effect: this model makes as many tokens of any image."
+            cause = (
+                "preprocessing.max_image_pixels has no effect: this model turns every image into the same number of "
+                "tokens."
+            )
             raise InputError(f"{cause}\n  Remove it.")
 
 

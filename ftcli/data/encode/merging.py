@@ -314,7 +314,10 @@ class Merger:
         if not spelt or self.options.special_tokens == "parse":
             return value
         if self.options.special_tokens == "auto" and (pre_rendered or self.renderer.template is None):
-            fix = "Set preprocessing.special_tokens to parse if it stands for that token, or to text if it does not."
+            fix = (
+                "Set preprocessing.special_tokens to parse if the special token is meant, or to text if it is "
+                "ordinary text."
+            )
             raise UnfitError(f"spells out the special token {spelt[0]}", fix)
         return self.tokens.escape(value)
 

@@ -38,8 +38,10 @@ def require_keys_read(
                 continue
             if path in renderer.fields and (not value or _changes_the_text(renderer, make_chat(), index, path)):
                 continue
-            cause = f"has {path[:60]} in a message of the {message.role}'s, which nothing reads"
-            fix = "If it should count, use content, reasoning, tool_calls, or an answer's weight."
+            cause = (
+                f"has {path[:60]} in a message of the {message.role}'s, which neither ftcli nor the chat template reads"
+            )
+            fix = "If it should affect training, move it to content, reasoning, tool_calls or weight."
             raise UnfitError(cause, f"{fix} If not, set preprocessing.ignore_message_keys to [{key[:60]}].")
 
 

@@ -58,7 +58,9 @@ class PromptMerger(Merger):
         for tool in chat.tools or ():
             name = tool["function"]["name"]
             if name not in known:
-                raise UnfitError(f"lists the tool {name}, which nothing would run", "Add it to trainer.tools.")
+                raise UnfitError(
+                    f"lists the tool {name}, which the recipe does not provide", "Add it to trainer.tools."
+                )
 
 
 def _with_paths(columns: dict[str, Any], images: list[ImageFile]) -> dict[str, Any]:

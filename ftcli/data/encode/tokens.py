@@ -214,7 +214,10 @@ class Tokens:
             return prompt_ids, whole[len(prompt_ids) :]
         answer_ids = self._following(answer)
         if self.decode(prompt_ids + answer_ids) != self.decode(whole):
-            raise UnfitError("the answer cannot follow the prompt's tokens", "End the prompt with a line break.")
+            raise UnfitError(
+                "the prompt and the answer cannot be tokenised separately without changing the text",
+                "End the prompt with a line break.",
+            )
         return prompt_ids, answer_ids
 
     def _following(self, text: str) -> Ids:

@@ -253,7 +253,9 @@ def _find_answer(unused: _UnusedColumns, parts: dict[str, Any], task: Task) -> s
         return {"instruction and output": "Alpaca", "instruction and response": "Dolly"}.get(name, name)
 
     if task == Task.ANSWERS and given and list(unused.record.fields) == ["text"]:
-        raise unused.lacking("is raw text, which the column keys do not fit", 'Give its source text: "{text}".')
+        raise unused.lacking(
+            "is raw text, so the recipe's column keys do not apply to it", 'Give its source text: "{text}".'
+        )
     is_document = "text" in unused.names and unused.names.keys().isdisjoint(TARGETS)
     if task == Task.ANSWERS and is_document and not (given or prompt or answer):
         parts["text"] = as_template(unused.take(("text",)))

@@ -345,7 +345,11 @@ def _substance(message: Message) -> tuple[Any, ...]:
 def _preference(record: Record, sides: tuple[Conversation, ...], shared: int, rating: float) -> Preference:
     """Returns the sides as a Preference in which the first `shared` messages are the untrained prompt."""
     if any(message.weight not in (None, 1) for side in sides for message in side.messages[shared:]):
-        raise DataError(record.source, "has a weight on an answer that is judged", "Remove it: only sft takes weights.")
+        raise DataError(
+            record.source,
+            "has a weight on an answer that is chosen, rejected or labelled",
+            "Remove it: only sft takes weights.",
+        )
     context = tuple(_untrained(sides[0].messages[:shared]))
     sides = tuple(side._replace(messages=context + side.messages[shared:]) for side in sides)
     return Preference(record.source, sides, shared, rating)

@@ -111,10 +111,10 @@ class RowFilter:
             if not idle:
                 continue
             if condition.is_positive:
-                effect = "where keeps nothing for it"
+                effect = "that value in where selects no row"
                 other_fix = "remove it"
             else:
-                effect = "where's not leaves nothing out for it"
+                effect = "that value under not excludes no row"
                 other_fix = "add optional: true beside not"
             cause = f"no row's {condition.column} is {listing(idle, 3)}, so {effect}"
             fix = f"In the rows, {condition.values_seen()}. Correct it, or {other_fix}."

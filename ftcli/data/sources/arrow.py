@@ -120,7 +120,7 @@ def _scalar(value: Any) -> Any:
         try:
             return value.decode()
         except UnicodeDecodeError:
-            fix = "Use a column of text. One of images goes in data.images, and audio cannot be trained."
+            fix = "Use a column of text. A column of images goes in data.images, and audio cannot be trained."
             return Binary("holds bytes that are not text", fix, value)
     if isinstance(value, float) and math.isnan(value):
         return None

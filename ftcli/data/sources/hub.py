@@ -69,7 +69,10 @@ def _files_to_stream(source: Source) -> Found:
     builder, split = _open(source, evaluation=False)
     urls = (builder.config.data_files or {}).get(split)
     if not urls or not all(map(format_of, urls)) or _has_reader_options(builder):
-        cause = "cannot be streamed: that takes a whole split, in files that ftcli itself reads"
+        cause = (
+            "cannot be streamed: streaming needs a whole split, in a file format that ftcli reads without the "
+            "datasets library"
+        )
         raise DataError(source.path, cause, "Remove streaming, or give its files as an hf:// glob.")
     files = []
     for url in urls:

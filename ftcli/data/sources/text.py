@@ -91,7 +91,9 @@ def _guessed_encoding(file: DataFile, reading: Reading) -> str:
         words = next((line for line in text.splitlines() if not line.isascii()), "")
         shown = re.search(r".{0,20}[^\0-\x7f].{0,20}|$", words)
         assert shown is not None
-        reading.warnings.append(f'{file.name} is not UTF-8, and was read as {name}: "{shown[0]}". Set encoding if not')
+        reading.warnings.append(
+            f'{file.name} is not UTF-8, and was read as {name}: "{shown[0]}". If that looks wrong, set encoding'
+        )
     return name
 
 

@@ -23,7 +23,7 @@ _OTHER_METHODS = {
 _TRAINERS = {"dpo": "dpo", "ipo": "dpo", "orpo": "dpo", "simpo": "dpo", "kto": "kto", "grpo": "grpo"}
 _HARMLESS_PLUGINS = ("liger", "cut_cross", "kernels", "swanlab", "expert_parallel")
 _NOT_NEEDED = {
-    "the classes are found from the model's own files": "model_type tokenizer_type processor_type cls_model_config "
+    "ftcli finds the classes from the model's files": "model_type tokenizer_type processor_type cls_model_config "
     "tokenizer_use_fast tokenizer_legacy num_labels lora_fan_in_fan_out base_model_config base_model_ignore_patterns "
     "is_*_derived_model tokenizer_save_jinja_files",
     "nothing is padded": "special_tokens.pad_token resize_token_embeddings_to_32x",
@@ -89,7 +89,7 @@ def _model(c: Conversion, trainer: str) -> None:
     c.copy("adapter.lora_plus", "loraplus_lr_ratio")
     if c.get("lora_model_dir"):
         c.copy_path("adapter.path", "lora_model_dir")
-        c.not_needed("the saved adapter brings its own", "lora_* peft_use_*")
+        c.not_needed("the saved adapter's settings are used", "lora_* peft_use_*")
         return
     c.copy("adapter.r", "lora_r")
     c.copy("adapter.alpha", "lora_alpha")

@@ -113,7 +113,10 @@ def _convert_template(c: Conversion, template: str) -> None:
     elif template == "chatml":
         c.set(recipe_key, "chatml_tools")
     elif not template.startswith("tokenizer_default"):
-        c.warn("chat_template", f"the tokenizer's stands for {template}; a base model may need a .jinja file")
+        c.warn(
+            "chat_template",
+            f"the tokenizer's chat template is used instead of {template}; a base model may need a .jinja file",
+        )
 
 
 def _data_set(c: Conversion, key: str, trainer: str) -> _DataSet:
@@ -127,8 +130,8 @@ def _data_set(c: Conversion, key: str, trainer: str) -> _DataSet:
     found_by_name = ("system", "tools") if reads_context else ()
     sources.require_no_other_columns(entry, located[0], *found_by_name)
     entry.converted_to_data(*sources.PLACE_KEYS, is_train=is_train)
-    entry.not_needed("a file's format goes by its extension", "ds_type")
-    entry.not_needed("no code of a data set's is run", "trust_remote_code", "preprocess_shards")
+    entry.not_needed("ftcli finds a file's format from its extension", "ds_type")
+    entry.not_needed("ftcli never runs a data set's loading script", "trust_remote_code", "preprocess_shards")
     entry.close()
     return _DataSet(located, template)
 

@@ -139,7 +139,7 @@ def _convert(c: Conversion, flags: InitFlags, devices: int | None) -> str:
         fix = "Give one that names a model and its data, a .sh script for ms-swift, or Unsloth's .py or .ipynb."
         raise InputError(f"{cause}\n  {fix}")
     if flags.trainer and tool not in ("TRL", "Unsloth"):
-        raise InputError(f"--trainer: a config of {tool} names its own.\n  Leave the flag out.")
+        raise InputError(f"--trainer: a config of {tool} already names its trainer.\n  Leave the flag out.")
     if flags.base_model:
         c.recipe["base_model.name"] = c.place(flags.base_model)
         c.recipe.pop("base_model.revision", None)
@@ -214,7 +214,7 @@ def _validate(c: Conversion, path: Path, draft: Path) -> tuple[Recipe | None, li
         key = rejected[0]
         reason = f"{key} {problems[key].message}"
         if "engine.type" in problems:  # it cannot shard the quantised weights
-            _leave_out(c, "engine", f"{problems['engine.type'].message}, so each device holds it whole")
+            _leave_out(c, "engine", f"{problems['engine.type'].message}, so each device holds the whole model")
         elif key in c.recipe and OPTIMISATION.match(key):
             _leave_out(c, key, reason)
         elif key in c.recipe and problems[key].message.startswith("has no effect on"):

@@ -198,7 +198,7 @@ class Conversion:
                 return
         if not OPTIMISATION.match(recipe_key):
             self.refuse(config_key, f"{recipe_key} like {value}", f"Write one of {', '.join(map(str, words))}.")
-        self.settle(Fate.UNSUPPORTED, f"{recipe_key} has nothing like {value}, and keeps its default", config_key)
+        self.settle(Fate.UNSUPPORTED, f"{recipe_key} has no equivalent of {value}, and keeps its default", config_key)
 
     def settle(self, fate: Fate, detail: str, *patterns: str) -> None:
         """Gives a fate to the config's keys that have none yet, and match a pattern or are under a match."""
@@ -226,8 +226,8 @@ class Conversion:
         """Refuses a key unless it is absent or has the given value, which is how ftcli always trains."""
         for key, usual in values.items():
             if self.get(key, usual) != usual:
-                self.refuse(key, f"setting for that, and always trains as with {usual}")
-            self.not_needed("ftcli trains so anyway", key)
+                self.refuse(key, f"setting for this key, and always trains as if it were {usual}")
+            self.not_needed("ftcli always trains this way", key)
 
     def differs(self, reason: str, *patterns: str) -> None:
         """Records a warning for the matching keys that are on. They must change only the optimisation."""

@@ -21,7 +21,7 @@ _TRAINERS = {"sft": "sft", "pt": "sft", "dpo": "dpo", "kto": "kto", "rm": "rewar
 _DPO_LOSSES = ("sigmoid", "hinge", "ipo", "orpo", "simpo")
 _NOT_NEEDED = {
     "video and audio are not trained": "video_* audio_sampling_rate use_audio_in_video",
-    "the classes are found from the model's files": "use_fast_tokenizer",
+    "ftcli finds the classes from the model's files": "use_fast_tokenizer",
     "trained weights are fp32, and the rest are in trainer.precision": "pure_bf16 upcast_* infer_dtype",
     "that is for generating": "infer_backend vllm_* sglang_* do_sample temperature top_p top_k max_new_tokens",
     "only freeze tuning reads that": "freeze_trainable_* freeze_extra_modules",
@@ -90,7 +90,7 @@ def _model(c: Conversion) -> None:
         if "," in folders or c.get("create_new_adapter"):
             c.refuse("adapter_name_or_path", "stacking of adapters; export the first, and use that as the base model")
         c.copy_path("adapter.path", "adapter_name_or_path")
-        c.not_needed("the saved adapter brings its own", "lora_* additional_target use_dora use_rslora")
+        c.not_needed("the saved adapter's settings are used", "lora_* additional_target use_dora use_rslora")
         return
     c.not_needed("the adapter is new", "create_new_adapter")
     c.copy("adapter.r", "lora_rank", 8)
@@ -120,10 +120,10 @@ def _packing(c: Conversion, stage: str) -> None:
         c.packing = Packing(key, splits_rows=stage == "pt")
         c.set("trainer.batch_size", None, "packing", "neat_packing")
         if key == "packing":
-            c.warn(key, "a row never attends to another here, where LLaMA-Factory's packed rows do")
+            c.warn(key, "in ftcli, packed rows never attend to each other, but in LLaMA-Factory they do")
     elif stage == "pt":
         c.set("preprocessing.split_documents", False, "packing")
-    c.not_needed("the rows are not packed there either", "packing neat_packing")
+    c.not_needed("LLaMA-Factory does not pack these rows either", "packing neat_packing")
 
 
 def _data(c: Conversion, stage: str) -> None:
@@ -156,7 +156,9 @@ def _chat_template(c: Conversion, train: list[dict[str, Any]]) -> None:
     name = c.get("template")
     c.set("preprocessing.chat_template", {"chatml": "chatml_tools", "empty": "none"}.get(name), "template")
     if name not in (None, "chatml", "empty"):
-        c.warn("template", f"the tokenizer's chat template stands for {name}; `ftcli preprocess` shows the text")
+        c.warn(
+            "template", f"the tokenizer's chat template is used instead of {name}; `ftcli preprocess` shows the text"
+        )
     c.set("preprocessing.chat_template_args", None, "enable_thinking")
     if c.get("enable_thinking") is False:
         c.set("preprocessing.chat_template_args", {"enable_thinking": False})
@@ -202,7 +204,9 @@ def _given_source(c: Conversion, names: list[str], stage: str) -> dict[str, Any]
         entry = None
     if entry is not None and sources.fits(c, source | _column_keys(entry, stage)):
         return _source(c, names[0], stage)
-    c.warn("dataset", "dataset_info.json has no entry that fits the given data, so its columns go by their names")
+    c.warn(
+        "dataset", "dataset_info.json has no entry that fits the given data, so ftcli finds its columns by their names"
+    )
     return source | sources.first_rows(source, c.get("max_samples"))
 
 
@@ -232,7 +236,7 @@ def _source(c: Conversion, name: str, stage: str, is_train: bool = True) -> dict
     sources.require_no_other_columns(listed, source)
     listed.converted_to_data(_ENTRY_KEYS, is_train=is_train)
     listed.not_needed("ftcli reads the Hugging Face Hub", "ms_hub_url", "om_hub_url")
-    listed.not_needed("the cache follows the file's contents", "file_sha1")
+    listed.not_needed("the token cache is rebuilt when the file changes", "file_sha1")
     listed.close()
     return source
 

@@ -16,7 +16,7 @@ _COLUMNS: dict[str, dict[str, str]] = {
 _NOT_NEEDED = {
     "nothing is generated in training": "sample_backend max_new_tokens",
     "a run's model is always saved for transformers": "save_ckpt_as_hf",
-    "memory is planned, and micro-batches never change the result": "enable_activation_checkpointing init_config",
+    "ftcli plans memory, and micro-batches never change the result": "enable_activation_checkpointing init_config",
 }
 
 

@@ -13,7 +13,7 @@ _OPTIMIZERS = {"*adam*8bit": "adamw_8bit", "*adam": "adamw", "*adamw": "adamw", 
 _NOT_NEEDED = {
     "ftcli starts its own processes": "backend",
     "`ftcli generate` has flags for that": "generation",
-    "memory is planned, and micro-batches never change the result": "trainer.eval_batch_size trainer.max_batch_size "
+    "ftcli plans memory, and micro-batches never change the result": "trainer.eval_batch_size trainer.max_batch_size "
     "trainer.enable_gradient_checkpointing",
     "the quantised layers compute in trainer.precision": "quantization.*compute_dtype",
     "only the config's own version": "ludwig_version",

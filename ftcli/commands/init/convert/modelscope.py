@@ -129,7 +129,7 @@ def model_place(c: Conversion, key: str) -> str:
         c.refuse(key, f"reader for ModelScope, and does not know the Hub id of {name}", fix)
     hub_id = f"{owner}/{name.partition('/')[2]}"
     if hub_id != name:
-        c.warn(key, f"the Hub's {hub_id} stands for ModelScope's {name}")
+        c.warn(key, f"the Hub's {hub_id} is used instead of ModelScope's {name}")
     return hub_id
 
 
@@ -148,7 +148,7 @@ def data_set(c: Conversion, key: str, name: str, is_marked_hf: bool) -> BuiltIn:
         if is_usable and name != modelscope_id:
             return known._replace(hub_id=place)
         if name != known.hub_id:
-            c.warn(key, f"the Hub's {known.hub_id} stands for ModelScope's {name}")
+            c.warn(key, f"the Hub's {known.hub_id} is used instead of ModelScope's {name}")
         return known
     if not is_usable:
         fix = "Download it and give it: ftcli init DATA --from CONFIG. If it is on the Hub too, write HF:: before it."

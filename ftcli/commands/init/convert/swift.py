@@ -39,11 +39,11 @@ _TASKS = {
 _NOT_NEEDED = {
     "ms-swift records that about the run": "swift_version rank *_world_size model_suffix model_info model_meta "
     "model_dir ckpt_dir template_meta hub training_args _val_dataset_exists _teacher_use_disable_adapter",
-    "the classes are found from the model's own files": "*model_type check_model enable_npu_model_patch tuner_backend "
+    "ftcli finds the classes from the model's files": "*model_type check_model enable_npu_model_patch tuner_backend "
     "local_repo_path label_names",
     "attention and the other kernels are chosen and checked at start-up": "attn_impl experts_impl use_logits_to_keep",
     "rows are never padded, and shared prefixes are computed once": "padding_side",
-    "rows are tokenised on every core, and the cache follows their contents": "load_from_cache_file lazy_tokenize "
+    "rows are tokenised on every core, and again when they change": "load_from_cache_file lazy_tokenize "
     "download_mode dataloader_in_order shuffle_buffer_size accelerator_config.dispatch_batches",
     "a bad row stops the run, unless data.on_error is skip": "strict",
     "trained weights are fp32, and the rest are in trainer.precision": "lora_dtype bnb_4bit_compute_dtype",
@@ -57,7 +57,7 @@ _NOT_NEEDED = {
     "set that in the shell, as before": "ENV.*_ALLOC_CONF ENV.*_NUM_THREADS ENV.NCCL_* ENV.HF_* ENV.WANDB_* "
     "ENV.PATH ENV.*_PATH ENV.PYTHON* ENV.TOKENIZERS_*",
     "video and audio are not trained": "ENV.VIDEO_* ENV.FPS* ENV.ENABLE_AUDIO_OUTPUT",
-    "that tunes something which is not in use": "lora_ga_* fourier_* boft_* vera_* adapter_act adapter_length "
+    "this configures a feature that is not in use": "lora_ga_* fourier_* boft_* vera_* adapter_act adapter_length "
     "adalora_* llamapro_* reft_* lisa_step_interval stopping_strategy model_name model_author packing_strategy "
     "packing_length length_column_name ENV.CELOSS_PARALLEL_SIZE",
 }
@@ -110,7 +110,7 @@ def _settle_unused(c: Conversion) -> None:
     }
     for patterns, is_on in switches.items():
         if not is_on:
-            c.not_needed("that tunes something which is not in use", patterns)
+            c.not_needed("this configures a feature that is not in use", patterns)
 
 
 def _base_model(c: Conversion, given: str | None) -> None:
@@ -153,7 +153,7 @@ def _adapter(c: Conversion, trainer: str) -> None:
         if len(c.get("adapters")) > 1:
             c.refuse("adapters", "stacking of adapters", "Merge all but the last into the model.")
         c.set("adapter.path", c.place(c.get("adapters.0")), "adapters")
-        c.not_needed("the saved adapter brings its own", "lora_* target_* modules_to_save init_weights use_*ora")
+        c.not_needed("the saved adapter's settings are used", "lora_* target_* modules_to_save init_weights use_*ora")
         return
     c.copy("adapter.r", "lora_rank", 8)
     c.copy("adapter.alpha", "lora_alpha", 32)
@@ -168,7 +168,7 @@ def _adapter(c: Conversion, trainer: str) -> None:
     c.copy_if_on("adapter.dora", "use_dora")
     c.copy_if_on("adapter.rslora", "use_rslora")
     if c.get("init_weights") is True:
-        c.not_needed("ftcli trains so anyway", "init_weights")
+        c.not_needed("ftcli always trains this way", "init_weights")
     c.differs("the adapter starts as plain LoRA does", "init_weights")
 
 
@@ -184,7 +184,7 @@ def _images(c: Conversion) -> None:
     for key in filter(c.get, ("freeze_parameters", "trainable_parameters")):
         if not is_listed_by_swift or any("language" in name or ".layers" in name for name in c.get(key)):
             c.refuse(key, "freezing of chosen layers")
-        c.warn(key, "these are taken to be the parts that freeze_vit and freeze_aligner stand for")
+        c.warn(key, "ftcli assumes that these modules are the parts that freeze_vit and freeze_aligner freeze")
         c.set("trainer.train_vision", None, key)
     if not swift_data.may_have_images(c):
         c.not_needed("the data has no images", "freeze_vit freeze_aligner", *limits)
@@ -268,7 +268,7 @@ def _intervals(c: Conversion) -> None:
     if c.get("early_stop_interval") and "trainer.eval_every" in c.recipe:
         c.set("trainer.keep_best", c.get("metric_for_best_model", "loss").removeprefix("eval_"))
         c.copy("trainer.early_stopping", "early_stop_interval")
-        c.warn("early_stop_interval", "it counts evaluations here, and the best step is saved as the model")
+        c.warn("early_stop_interval", "ftcli counts this in evaluations, and the best step is saved as the model")
 
 
 def _engine(c: Conversion) -> None:

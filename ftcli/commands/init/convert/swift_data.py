@@ -85,7 +85,10 @@ def _length(c: Conversion, trainer: str, is_text: bool) -> None:
         c.refuse("truncation_strategy", f"{strategy} truncation of such rows", "Write delete or right.")
     c.translate("preprocessing.overflow", "truncation_strategy", _OVERFLOWS)
     if strategy == "left":
-        c.warn("truncation_strategy", "a longer row loses the start of its prompt's text, and keeps the template's")
+        c.warn(
+            "truncation_strategy",
+            "a longer row loses the start of its prompt's text, and keeps the chat template's tokens",
+        )
     if strategy == "right" and is_text:
         c.set("preprocessing.split_documents", False)
 
@@ -100,10 +103,10 @@ def _template(c: Conversion, is_text: bool) -> None:
     c.set("preprocessing.chat_template", None, "use_chat_template", *keys.split())
     if c.get("template_backend") != "jinja":
         name = c.get("template", "its own")
-        cause = f"the tokenizer's chat template stands for ms-swift's ({name})"
+        cause = f"the tokenizer's chat template is used instead of ms-swift's ({name})"
         c.warn("template", f"{cause}, and may differ in the default system message, tools and empty <think> blocks")
     if c.get("agent_template"):
-        c.warn("agent_template", f"the tokenizer's way to write tools stands for {c.get('agent_template')}")
+        c.warn("agent_template", f"the tokenizer's tool format is used instead of {c.get('agent_template')}")
     if c.get("enable_thinking") is not None:
         c.set("preprocessing.chat_template_args", {"enable_thinking": c.get("enable_thinking")})
 
@@ -188,7 +191,7 @@ def _without_the_rows(c: Conversion, source: dict[str, Any]) -> None:
     if c.get("columns"):
         fix = "Convert the config where its data can be read."
         c.refuse("columns", f"way to rename the columns of {source['path']} without reading it", fix)
-    cause = "the rows cannot be read, so their columns go by ftcli's rules and not ms-swift's"
+    cause = "the rows cannot be read, so their columns are found by ftcli's rules instead of ms-swift's rules"
     c.warn(source["path"], f"{cause}; convert again where they can be read")
 
 
@@ -290,7 +293,7 @@ def _system(c: Conversion, column: str | None, messages: str | None, survey: Sur
     elif survey and messages:
         has_own = {turns[0].get("role", turns[0].get("from")) == "system" for turns in _messages(survey, messages)}
     if default == "":
-        c.warn("system", "a chat template that has a default system message still writes it")
+        c.warn("system", "if the chat template has a default system message, that message is still added")
     if not default:
         return {"system": as_template(column)}
     if len(has_own) > 1:

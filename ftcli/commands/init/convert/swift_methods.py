@@ -35,7 +35,7 @@ _NOT_NEEDED = {
     "local_rollout_forward_batch_size num_sample_generations response_length max_completion_length beta cpo_alpha "
     "simpo_gamma *desirable_weight lmbda num_generations num_iterations epsilon importance_sampling_level "
     "advantage_estimator top_entropy_quantile",
-    "that tunes something which is not in use": "cosine_*_len* repetition_n_grams repetition_max_penalty tau_* "
+    "this configures a feature that is not in use": "cosine_*_len* repetition_n_grams repetition_max_penalty tau_* "
     "ref_model_sync_steps ref_model_mixup_alpha completion_length_limit_scope max_resample_times teacher_kl_coef "
     "teacher_tag_key rlsd_* sdar_gate_beta real_tau fipo_* rollout_importance_sampling_threshold discopop_tau",
     "ftcli samples in the training process, unless trainer.sampling.engine is vllm": "use_vllm vllm_* sleep_level "

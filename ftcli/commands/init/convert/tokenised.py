@@ -28,7 +28,10 @@ def convert_packing(c: Conversion, recipe: Recipe | None, observer: Observer) ->
             obstacle = first_line(error).rstrip(".")
     sequences = c.recipe["trainer.batch_size"]
     cause = f"trainer.batch_size is {sequences} rows, and should be the rows that fill {sequences} packed sequences"
-    c.warn(c.packing.key, f"{cause}. They cannot be counted: {obstacle}. Mend that and convert again, or raise it")
+    c.warn(
+        c.packing.key,
+        f"{cause}. They cannot be counted: {obstacle}. Correct that and convert again, or raise trainer.batch_size",
+    )
 
 
 def _measure(c: Conversion, packing: Packing, recipe: Recipe, observer: Observer) -> None:
@@ -78,7 +81,10 @@ def check_special_tokens(c: Conversion, recipe: Recipe | None) -> None:
     usual = _usual_tokens(recipe) if recipe else None
     for key, token in c.special_tokens.items():
         if usual is None:
-            c.warn(key, f"the tokenizer's is used, and it cannot be opened to check that this is {token}")
+            c.warn(
+                key,
+                f"the tokenizer's token is used, and the tokenizer cannot be opened to check that the token is {token}",
+            )
             continue
         known = usual[key.rpartition(".")[2]]
         if token not in known:

@@ -32,11 +32,11 @@ _NOT_NEEDED = {
     "use_kernels use_*_kernels kernel_config use_unsloth* unsloth_* cut_cross_entropy chunked_cross_entropy* "
     "tiled_mlp* experts_implementation use_scattermoe use_sonicmoe *_attn_impl torch_compile_* use_reentrant_gc "
     "deepcompile *_fusion moe_grouped_gemm llama4_linearized_experts dsv4_fp4_grouped_mode use_cache use_kv_cache",
-    "memory is planned, and micro-batches never change the result": "*eval_batch_size eval_accumulation_steps "
+    "ftcli plans memory, and micro-batches never change the result": "*eval_batch_size eval_accumulation_steps "
     "auto_find_batch_size *gradient_checkpointing* selective_checkpointing activation_offloading layer_offloading "
     "low_cpu_mem_usage device_map max_memory gpu_memory_limit lora_on_cpu offload_folder torch_empty_cache_steps "
     "gc_steps gc_collect_steps *_skip_move_to_device precompute_ref_* recompute_* qlora_sharded_model_loading",
-    "rows are tokenised on every core, and the cache follows their contents": "*num_proc *_workers dataset_processes "
+    "rows are tokenised on every core, and again when they change": "*num_proc *_workers dataset_processes "
     "overwrite_cache cache_dir dataset_prepared_path dataset_keep_in_memory remove_unused_columns "
     "preprocessing_batch_size dataloader_pin_memory dataloader_prefetch_factor data_shared_file_system",
     "every step is logged, and `ftcli report` draws the curves": "logging_* log_* plot_loss run_name disable_tqdm "
@@ -107,7 +107,9 @@ def convert_length(c: Conversion, batch: str, epochs: str, default_batch: int, d
     unit = "group" if sharing > 1 else "device"
     if batches > 1:
         unit += "s"
-    c.arithmetic.append(f"A step is {rows} x {accumulation} accumulated x {batches} {unit}; --devices sets the last")
+    c.arithmetic.append(
+        f"A step is {rows} x {accumulation} accumulated x {batches} {unit}; --devices changes the last number"
+    )
     if int(c.get("max_steps", -1)) > 0:
         c.set("trainer.max_steps", c.get("max_steps"), "max_steps", epochs)
     else:
@@ -122,7 +124,7 @@ def convert_optimizer(c: Conversion, name: str, schedule: str, default_schedule:
     c.translate("optimizer.schedule", schedule, _SCHEDULES, default_schedule)
     if c.get(schedule, default_schedule) == "constant":
         c.set("optimizer.warmup", 0)
-        c.not_needed("the constant schedule has no warmup there", "warmup_steps", "warmup_ratio")
+        c.not_needed("the other tool's constant schedule has no warmup", "warmup_steps", "warmup_ratio")
     else:
         c.set("optimizer.warmup", c.get("warmup_steps") or c.get("warmup_ratio") or 0, "warmup_steps", "warmup_ratio")
     c.copy_if_on("optimizer.weight_decay", "weight_decay")

@@ -35,7 +35,7 @@ _NOT_NEEDED = {
     "trained weights are fp32, and the rest are in trainer.precision": "dtype torch_dtype model_init_kwargs.*dtype",
     "attention is chosen and checked at start-up": "model_init_kwargs.attn_implementation",
     "nf4 always quantises its scales too": "use_bnb_nested_quant",
-    "that tunes something which is not in use": "f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha "
+    "this configures a feature that is not in use": "f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha "
     "ref_model_sync_steps sapo_* vespo_* entropy_coef_* entropy_target packing_strategy",
 }
 
@@ -98,7 +98,7 @@ def _model(c: Conversion, trainer: str) -> None:
     c.not_needed(f"{trainer} trains without dropout", "lora_dropout")
     shared.convert_targets(c, "lora_target_modules", ["q_proj", "v_proj"])
     if not c.get("lora_target_modules"):
-        c.warn("lora_target_modules", "q_proj and v_proj stand for peft's default, which a few families change")
+        c.warn("lora_target_modules", "q_proj and v_proj are used, which is peft's default for most model families")
     c.set_if_on("adapter.experts", True, "lora_target_parameters")
     c.copy("adapter.modules_to_save", "lora_modules_to_save")
     c.copy_if_on("adapter.rslora", "use_rslora")
@@ -166,7 +166,9 @@ def _text(c: Conversion, trainer: str) -> None:
         c.set("preprocessing.overflow", "drop")
     c.translate("preprocessing.overflow", "truncation_mode", {"keep_start": None, "keep_end": "truncate_prompt"})
     if c.get("truncation_mode") == "keep_end":
-        c.warn("truncation_mode", "a longer row loses the start of its prompt's text, and keeps the template's")
+        c.warn(
+            "truncation_mode", "a longer row loses the start of its prompt's text, and keeps the chat template's tokens"
+        )
     if str(c.get("chat_template_path")).endswith((".jinja", ".j2")):
         c.copy_path("preprocessing.chat_template", "chat_template_path")
     c.copy("preprocessing.chat_template_args", "chat_template_kwargs")
@@ -273,7 +275,9 @@ def convert_grpo(c: Conversion, grpo: Conversion) -> None:
     grpo.set("trainer.group_size", group_size, "num_generations")
     samples = grpo.get("generation_batch_size", c.recipe["trainer.batch_size"])
     if samples != c.recipe["trainer.batch_size"]:
-        grpo.warn("generation_batch_size", "all of those samples make one step here, so there are fewer steps")
+        grpo.warn(
+            "generation_batch_size", "ftcli trains on a whole generation batch in one step, so the run has fewer steps"
+        )
     grpo.set("trainer.batch_size", max(1, int(samples) // group_size), "generation_batch_size")
     c.arithmetic.append(f"For grpo that is then divided by the {group_size} samples of a prompt")
     grpo.only_as(_USUAL_IN_GRPO)
@@ -289,7 +293,11 @@ def convert_grpo(c: Conversion, grpo: Conversion) -> None:
         losses["cispo"] = "cispo"
     grpo.translate("trainer.loss", "loss_type", losses)
     if grpo.get("loss_type") == "bnpo":
-        grpo.warn("loss_type", "dapo stands for bnpo: it divides by the tokens of the step, and not of a micro-batch")
+        grpo.warn(
+            "loss_type",
+            "dapo is used instead of bnpo. It divides by the step's tokens, where bnpo divides by a micro-batch's "
+            "tokens",
+        )
     scalings = {"True": "group", "False": "none", "group": "group", "batch": "batch", "none": "none"}
     grpo.translate("trainer.scale_rewards", "scale_rewards", scalings)
     grpo.copy("trainer.beta", "beta")

@@ -52,13 +52,13 @@ _HARMLESS = (
 )
 _NOT_NEEDED = {
     "`hf auth login` sets that": "*.token",
-    "memory is planned, and micro-batches never change the result": "*.use_gradient_checkpointing *.device_map* "
+    "ftcli plans memory, and micro-batches never change the result": "*.use_gradient_checkpointing *.device_map* "
     "*.offload_embedding *.unsloth_tiled_mlp get_peft_model.max_seq_length *.temporary_location",
     "attention and the other kernels are chosen and checked at start-up": "*.attn_implementation *.fullgraph "
     "*.unsloth_force_compile",
     "ftcli samples in the training process, unless trainer.sampling.engine is vllm": "*.fast_inference "
     "*.gpu_memory_utilization *.max_lora_rank *.float8_kv_cache",
-    "the classes are found from the model's own files": "*.auto_model *.fix_tokenizer *.use_exact_model_name",
+    "ftcli finds the classes from the model's files": "*.auto_model *.fix_tokenizer *.use_exact_model_name",
     "trainer.seed seeds the adapter too": "*.random_state",
 }
 _DIFFERENCES = {
@@ -225,7 +225,7 @@ def _adapter(lora: Conversion, trainer: str) -> None:
     lora.only_as({"bias": "none", "finetune_language_layers": True})
     lora.translate("adapter.type", "task_type", {"*CAUSAL_LM": None})
     if lora.get("init_lora_weights") is True:
-        lora.not_needed("ftcli trains so anyway", "init_lora_weights")
+        lora.not_needed("ftcli always trains this way", "init_lora_weights")
     lora.differs("the adapter starts as plain LoRA does", "init_lora_weights")
     targets = _targets(lora)
     whole = list(lora.get("modules_to_save", []))
@@ -247,7 +247,7 @@ def _targets(lora: Conversion) -> list[str] | None:
     for switch, layers in switches.items():
         if not lora.get(switch, True):
             targets = [name for name in targets or _ATTENTION + _MLP if name not in layers]
-            lora.warn(switch, f"those are taken to be {', '.join(layers)}, as Llama names them")
+            lora.warn(switch, f"these layers are assumed to be {', '.join(layers)}, as Llama names them")
     return targets and list(targets)
 
 

@@ -24,7 +24,7 @@ _HELPERS = {
 def require_certain(c: Conversion, call: Call) -> None:
     """Refuses a call that the script makes only under some condition."""
     if not call.is_certain:
-        cause = f"{c.path}, {call.place}: whether {call.name} is called is known only by running the script."
+        cause = f"{c.path}, {call.place}: ftcli cannot tell whether {call.name} is called without running the script."
         raise InputError(f"{cause}\n  Take it out of the condition, the loop or the try block.")
 
 
@@ -42,7 +42,10 @@ def convert(c: Conversion, script: Script, trainer_call: Call, calls: list[Call]
         rows, columns = None, {}
         source = sources.locate(c, {})[0]
     if c.data and not (columns and sources.fits(c, source | columns)):
-        c.warn("train_dataset", "the script's formatting is not applied to the given data, whose columns go by name")
+        c.warn(
+            "train_dataset",
+            "the script's formatting is not applied to the given data, whose columns ftcli finds by their names",
+        )
         columns = {}
     c.set("data.train", [source | columns])
     if trainer_call.keywords.get("eval_dataset") is not None:
@@ -186,7 +189,10 @@ def _chat_template(c: Conversion) -> None:
         c.set("preprocessing.chat_template", "chatml_tools")
         chat.warn("map_eos_token", "no token is renamed, so a tokenizer without <|im_end|> needs new_special_tokens")
     else:
-        chat.warn("chat_template", f"the tokenizer's stands for {name}; a base model may need a .jinja file")
+        chat.warn(
+            "chat_template",
+            f"the tokenizer's chat template is used instead of {name}; a base model may need a .jinja file",
+        )
 
 
 def _images(c: Conversion) -> None:
