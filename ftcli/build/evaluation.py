@@ -15,7 +15,7 @@ from ftcli.data.cache.tokenising import Tokeniser
 from ftcli.data.dataset import Dataset
 from ftcli.data.encode.merging import Merger
 from ftcli.data.example import Example
-from ftcli.data.labels import labels_among
+from ftcli.data.labels import are_classes, labels_among
 from ftcli.data.stream_state import seen_in_stream
 from ftcli.errors import InputError
 from ftcli.generation.local import LocalGenerator
@@ -24,7 +24,7 @@ from ftcli.generation.turns import TurnReader
 from ftcli.generation.types import SamplingParams
 from ftcli.metrics.choices import Choices, build_choices
 from ftcli.metrics.judge import JudgeClient
-from ftcli.metrics.labels import are_classes, labels_of
+from ftcli.metrics.labels import labels_of
 from ftcli.metrics.questions import Question, QuestionMaker, answer_room, with_references
 from ftcli.metrics.task import TaskEvaluator
 from ftcli.model.positions import context_length

@@ -19,11 +19,11 @@ from ftcli.build.reuse import Reusable
 from ftcli.build.rewards import build_rewards
 from ftcli.build.trainer import SamplingParts, build_trainer
 from ftcli.data.dataset import Dataset
+from ftcli.data.labels import are_classes
 from ftcli.engines.base import Engine
 from ftcli.engines.ranks import Ranks
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.types import TextGenerator
-from ftcli.metrics.labels import are_classes
 from ftcli.model.export import Exporter
 from ftcli.model.precision import DTYPES
 from ftcli.recipe.load import dump_recipe

@@ -32,7 +32,7 @@ def print_report(facts: dict[str, Any], whole_rows: bool) -> None:
         say(out, "The train rows are streamed. These counts are of a sample, from the start of the files.\n")
     out.print(_table(splits))
     out.print()
-    lines = [*_sources(splits), *_shaping(splits), ""]
+    lines = [*_sources(splits), *_shaping(splits), *facts["notes"], ""]
     lines += [*_lengths(facts["train"]), ""]
     lines += [_length_limit(facts), *_contents(facts), *_schedule(facts), *_agent(facts)]
     for line in lines:

@@ -15,7 +15,7 @@ from ftcli.build.data import DataSummary, prepare
 from ftcli.build.data_checks import data_warnings, require_keys_in_effect
 from ftcli.build.run_models import RunModels
 from ftcli.commands.agent_trial import AgentTrial, transcript_without_agent
-from ftcli.data.cache.findings import split_facts, splits_facts
+from ftcli.data.cache.findings import notes, split_facts, splits_facts
 from ftcli.data.cache.splits import Split
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example, TokenSequence
@@ -53,7 +53,7 @@ def dry_run(recipe: Recipe, show: str, dump: Path | None, observer: Observer) ->
 
 
 def _report(recipe: Recipe, models: RunModels, data: DataSummary, show: str) -> dict[str, Any]:
-    """Returns the counts, warnings, memory plan and shown rows of a dry run."""
+    """Returns the counts, notes, warnings, memory plan and shown rows of a dry run."""
     require_keys_in_effect(recipe, models, data)
     tokens = models.merger.tokens
     renderer = models.merger.renderer
@@ -94,6 +94,7 @@ def _report(recipe: Recipe, models: RunModels, data: DataSummary, show: str) -> 
         "tools": models.tools.schemas if models.tools else [],
         "environment": environment,
         "memory": plan.facts(),
+        "notes": list(notes(train, data.eval, recipe.trainer.task)),
         "warnings": [
             *data_warnings(recipe, models, data),
             *reward_warnings,

@@ -13,7 +13,6 @@ from ftcli.metrics.questions import Question, Response
 from ftcli.results import CalibrationBin, ClassFigures, Confusion
 
 _BINS = 10
-_ROWS_OF_A_LABEL = 4  # on average; with fewer, short answers are taken to be free text
 Claims = Sequence[tuple[float, float]]  # a row's probabilities, each with 1 if its label is right and otherwise 0
 
 
@@ -28,11 +27,6 @@ def labels_of(splits: Iterable[Split]) -> list[str]:
     """Returns the rows' different answers. There are none if they are too many or too long to be labels."""
     summaries = [share.origin.store.summary for split in splits for share in split.shares]
     return labels_among(text for summary in summaries for text in summary.answers) or []
-
-
-def are_classes(labels: Sequence[str], rows: int) -> bool:
-    """Says whether data with these distinct answers and this number of rows looks like a classification task."""
-    return 1 < len(labels) <= rows / _ROWS_OF_A_LABEL
 
 
 def labelled(question: Question, response: Response, labels: Collection[str]) -> Labelled | None:

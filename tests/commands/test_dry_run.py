@@ -100,6 +100,34 @@ def test_duplicates_conflicts_and_leaks_are_found_and_training_says_so_too(proje
     assert all(warning in said for warning in report["warnings"])
 
 
+def test_what_is_normal_for_the_data_is_only_in_the_dry_runs_report(project):
+    rows = [{"id": i, "question": f"Describe {i // 2}", "answer": f"It is number {i}."} for i in range(24)]
+    project.write_rows([*rows, rows[0]])
+    project.recipe["data"] = {"train": "rows.jsonl"}
+    report = project.report()
+    phrases = ["leaves out the columns id", "1 train rows repeat", "12 train rows give another answer"]
+    assert [phrase in note for phrase, note in zip(phrases, report["notes"], strict=True)] == [True] * 3
+    assert not report["warnings"]
+    dry_run, training = project.run("preprocess"), project.run("train")
+    for phrase in phrases:
+        assert phrase in dry_run.stdout and phrase not in dry_run.stderr + training.stdout + training.stderr
+
+
+@pytest.mark.parametrize(
+    ("trainer", "answers", "phrase"),
+    [
+        ({"type": "sft"}, 2, "1 train rows label an earlier row's text differently"),
+        ({"type": "grpo", "rewards": ["exact_match"]}, 12, "1 train rows give another answer"),
+    ],
+)
+def test_two_labels_or_two_right_answers_for_a_prompt_are_a_warning(project, trainer, answers, phrase):
+    rows = [{"question": f"Question {i}", "answer": str(i % answers)} for i in range(12)]
+    project.write_rows([*rows, rows[0] | {"answer": "1"}])
+    project.recipe |= {"data": {"train": "rows.jsonl"}, "trainer": trainer}
+    report = project.report()
+    assert phrase in report["warnings"][0] and not report["notes"]
+
+
 def test_the_cost_of_the_limit_and_the_value_that_keeps_99_percent(project):
     project.write_rows([{"text": "Hi", "category": "one" + " two" * count} for count in range(200)])
     whole = [len(row["sequences"][0]["input_ids"]) for row in project.dump()]

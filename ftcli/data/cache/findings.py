@@ -1,8 +1,13 @@
-"""Reports on the data before a run, as counts and warnings. The dry run and training give the same report."""
+"""Reports on the data before a run, as counts, warnings and notes.
 
+A warning points at a likely fault, and the dry run and training both print it. A note describes something that is
+normal for the kind of data, and only the dry run's report has it.
+"""
+
+import re
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +19,21 @@ from ftcli.data.dataset import visits
 from ftcli.data.encode.merging import EVEN_SHORTENED
 from ftcli.data.formats.detect import PAIR_TASKS
 from ftcli.data.formats.images import IMAGE_COLUMNS
+from ftcli.data.labels import are_classes, labels_among
 from ftcli.data.records import loose
 from ftcli.errors import listing
 from ftcli.recipe.data import HEAD_TASKS, Task
 
 _BINS = 8
 _MANY = 0.05  # of the rows; a length limit that drops this share is worth changing
+_FEW_REPEATS = 0.05  # of the rows; collected data often has a smaller share of exact repeats
+# The names of columns that only identify or date a row, which nobody expects to be trained on.
+_BOOKKEEPING = re.compile(r"(.+[_ -])?(id|idx|uuid)|index|timestamp|(created|updated)_at|meta(data)?", re.IGNORECASE)
+
+
+class _Finding(NamedTuple):
+    text: str
+    is_normal: bool = False  # for this kind of data, so that it is a note and not a warning
 
 
 def duplicates(split: Split) -> Mask:
@@ -61,51 +75,71 @@ def length_to_keep(split: Split, share: float) -> int | None:
 
 
 def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str]:
-    """Yields every warning about the data, each as one line."""
+    """Yields a line for each likely fault of the data."""
+    return (finding.text for finding in _findings(train, evaluation, task) if not finding.is_normal)
+
+
+def notes(train: Split, evaluation: Split | None, task: Task) -> Iterator[str]:
+    """Yields a line for each finding that is normal for the kind of data, such as several answers to one prompt."""
+    return (finding.text for finding in _findings(train, evaluation, task) if finding.is_normal)
+
+
+def _findings(train: Split, evaluation: Split | None, task: Task) -> Iterator[_Finding]:
     splits = [split for split in (train, evaluation) if split is not None]
     origins = {origin.key: origin for split in splits for origin in split.origins}
     for origin in origins.values():
-        yield from _source_warnings(origin)
+        yield from _source_findings(origin)
+    labels = labels_among(answer for origin in origins.values() for answer in origin.store.summary.answers)
+    has_labels = are_classes(labels or [], sum(map(len, splits)))
     for split in splits:
-        yield from losses(split)
-        yield from _repeat_warnings(split, task)
+        yield from map(_Finding, losses(split))
+        yield from _repeat_findings(split, task, has_labels)
     if task in PAIR_TASKS and len(train) >= 20:
         longer = chosen_longer(train)
         if longer >= 0.75:
-            yield f"The chosen answer is the longer in {longer:.0%} of the pairs, so the model may learn length alone"
+            cause = f"The chosen answer is the longer in {longer:.0%} of the pairs"
+            yield _Finding(f"{cause}, so the model may learn length alone")
     if evaluation is not None:
         rows = evaluation.overlap(train)
         if rows.any():
             count = f"{rows.sum():,} of {len(evaluation):,} eval rows"
-            yield f"{count} have a prompt that is also trained ({evaluation.places(rows)})"
+            yield _Finding(f"{count} have a prompt that is also trained ({evaluation.places(rows)})")
 
 
-def _source_warnings(origin: Tokenised) -> Iterator[str]:
+def _source_findings(origin: Tokenised) -> Iterator[_Finding]:
     summary = origin.store.summary
-    yield from origin.found.warnings + summary.warnings
+    yield from map(_Finding, origin.found.warnings + summary.warnings)
     if origin.source.images and not origin.store.rows["images"].any():
-        yield f"No row of {origin.name} has an image in a column {origin.source.images}"
+        yield _Finding(f"No row of {origin.name} has an image in a column {origin.source.images}")
     if summary.unused:
         formats = listing(list(summary.shapes))
-        warning = f"{origin.name} is read as {formats}, which leaves out the columns {listing(summary.unused)}"
+        text = f"{origin.name} is read as {formats}, which leaves out the columns {listing(summary.unused)}"
         if any(loose(name) in IMAGE_COLUMNS for name in summary.unused):
-            warning += ". To use images, set data.images"
-        yield warning
+            text += ". To use images, set data.images"
+        yield _Finding(text, is_normal=all(map(_BOOKKEEPING.fullmatch, summary.unused)))
 
 
-def _repeat_warnings(split: Split, task: Task) -> Iterator[str]:
+def _repeat_findings(split: Split, task: Task, has_labels: bool) -> Iterator[_Finding]:
+    """Yields a finding for repeated rows, and a finding for rows that differ from an earlier row in their answer.
+
+    `has_labels` says that the answers are a small set of labels. Free text may have several right answers to a prompt.
+    """
+    rows = duplicates(split)
+    if rows.any():
+        text = f"{rows.sum():,} {split.name} rows repeat an earlier row ({_with_originals(split, rows, 'digest')})"
+        yield _Finding(text, is_normal=bool(rows.sum() < _FEW_REPEATS * len(split)))
+    rows = conflicts(split)
+    if not rows.any():
+        return
+    is_normal = False
     if task in (*PAIR_TASKS, Task.LABELLED):
-        conflict = "judge an earlier row's answers differently"
-    elif task in HEAD_TASKS:
-        conflict = "label an earlier row's text differently"
+        what = "judge an earlier row's answers differently"
+    elif task in HEAD_TASKS or has_labels:
+        what = "label an earlier row's text differently"
     else:
-        conflict = "give another answer to an earlier row's prompt"
-    for rows, name, what in (
-        (duplicates(split), "digest", "repeat an earlier row"),
-        (conflicts(split), "subject", conflict),
-    ):
-        if rows.any():
-            yield f"{rows.sum():,} {split.name} rows {what} ({_with_originals(split, rows, name)})"
+        what = "give another answer to an earlier row's prompt"
+        is_normal = task != Task.REWARDED  # a reward compares a sample with only one row's answer
+    yield _Finding(f"{rows.sum():,} {split.name} rows {what} ({_with_originals(split, rows, 'subject')})", is_normal)
 
 
 def losses(split: Split) -> Iterator[str]:
