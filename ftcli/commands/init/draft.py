@@ -127,17 +127,15 @@ def _lines(
         yield from earlier.preprocessing(has_images)
     elif has_images and not flags.base_model:
         yield "preprocessing:"
-        yield _commented(
-            "  max_image_pixels: 262144", "images shrink to about 512 x 512; raise it if they have small text"
-        )
+        yield _commented("  max_image_pixels: 262144", "shrinks images to 512 x 512; raise it for small text")
     yield "trainer:"
     yield f"  type: {trainer}"
     if trainer == "rerank" and has_grades(survey, columns):
-        yield _commented("  loss: listwise", "the default loss needs relevance from 0 to 1, and yours goes above 1")
+        yield _commented("  loss: listwise", "only this loss accepts relevance grades above 1")
     if flags.teacher:
         yield f"  teacher: {_place(flags.teacher, path)}"
         if not survey.data_format(columns, Task.ANSWERS):
-            yield _commented("  on_policy: 1", "the rows have no answers, so the student samples every answer")
+            yield _commented("  on_policy: 1", "the rows have no answers, so the student samples them")
     if trainer == "grpo":
         rewards = flags.rewards or [_reward(survey, columns)]
         written = [_place(reward, path) if ".py" in reward else reward for reward in rewards]
@@ -149,24 +147,20 @@ def _lines(
         config = open_config(flags.base_model or SMALL_MODELS[trainer])
         epochs, batch_size, learning_rate = classify_settings(survey.count, config)
     yield _commented(f"  epochs: {epochs}", "passes over the data")
-    yield _commented(f"  batch_size: {batch_size}", "rows per optimizer step; memory use does not depend on it")
+    yield _commented(f"  batch_size: {batch_size}", "rows per optimizer step; it does not set memory use")
     if epochs > 1 and survey.count >= _FEWEST_TO_HOLD_OUT and trainer != "grpo":
         yield _commented("  eval_every: 1 epoch", "evaluate after each epoch, to see any overfitting")
     if earlier and earlier.recipe.trainer.quantize_for and trainer != "reward":
         yield _commented(f"  quantize_for: {earlier.recipe.trainer.quantize_for}", "as in the earlier run")
     if learning_rate:
         yield "optimizer:"
-        yield _commented(
-            f"  learning_rate: {learning_rate:g}", "chosen for this model's hidden size; a wider model needs less"
-        )
-        yield _commented(
-            f"  head_learning_rate: {HEAD_RATE:g}", "the classification head is untrained, so it needs a higher rate"
-        )
+        yield _commented(f"  learning_rate: {learning_rate:g}", "suits this model's width; wider models need less")
+        yield _commented(f"  head_learning_rate: {HEAD_RATE:g}", "the head is untrained, so it needs a higher rate")
     elif has_adapter and trainer not in ("gkd", "grpo") and _repays_a_race(survey.count, epochs, batch_size):
         yield "optimizer:"
-        yield _commented("  learning_rate: auto", "tries several rates early in the run; write a number to skip that")
+        yield _commented("  learning_rate: auto", "tries several rates first; a number skips that")
     if nvidia_gpus():
-        yield _commented("engine: {device: cuda}", "fail if the GPU cannot be used, instead of training on the CPU")
+        yield _commented("engine: {device: cuda}", "stops with an error if the GPU cannot be used")
 
 
 def _repays_a_race(rows: int, epochs: int, batch_size: int) -> bool:
@@ -217,7 +211,7 @@ def _model_lines(name: str | None, trainer: str, has_images: bool, path: Path) -
     has_experts, quantization = _traits(name)
     if not name:
         default = SMALL_MODELS.get(trainer, SMALL_VISION_MODEL if has_images else SMALL_MODEL)
-        yield _commented(f"base_model: {_place(default, path)}", "a small model that trains on a laptop")
+        yield _commented(f"base_model: {_place(default, path)}", "small enough to train on a laptop")
     elif quantization:
         line = f"base_model: {{name: {_place(name, path)}, quantization: {quantization}}}"
         yield _commented(line, "the checkpoint is already quantised in this format")
@@ -233,14 +227,12 @@ def _continued_model_lines(earlier: EarlierRun, path: Path) -> Iterator[str]:
     """Yields the base_model and adapter lines that go on training an earlier run's model."""
     model = _place(str(earlier.model), path)
     if not earlier.recipe.adapter:
-        yield _commented(f"base_model: {model}", "the earlier run's model; every weight continues to train")
+        yield _commented(f"base_model: {model}", "continues training every weight")
         return
     spec = earlier.recipe.base_model
     options = spec.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
     yield f"base_model: {_mapping('name', _place(spec.name, path), options)}"
-    yield _commented(
-        f"adapter: {{path: {model}}}", "continues the earlier run's adapter, with its rank, layers and chat template"
-    )
+    yield _commented(f"adapter: {{path: {model}}}", "keeps its rank, layers and chat template")
 
 
 def _mapping(key: str, place: str, options: dict[str, Any]) -> str:
@@ -278,18 +270,14 @@ def _data_lines(survey: Survey, trainer: str, columns: dict[str, str], path: Pat
     elif split:
         yield f"  eval: {_source(split, path)}"
     elif survey.count >= _FEWEST_TO_HOLD_OUT:
-        yield _commented(
-            f"  eval: {_hold_out(survey.count)}", "rows held out of training, to compare the model before and after"
-        )
+        yield _commented(f"  eval: {_hold_out(survey.count)}", "held-out rows, scored before and after training")
     if repeats_images(survey.records):
-        yield _commented(
-            "  shuffle: by_image", "keeps rows with the same image together, so the image is computed once"
-        )
+        yield _commented("  shuffle: by_image", "groups rows by image, so each image is computed once")
     for name in Columns.model_fields:
         if name in columns:
             line = f"  {name}: {json.dumps(columns[name], ensure_ascii=False)}"
             if name == "prompt":
-                line = _commented(line, "a template: each {column} is replaced by the row's value")
+                line = _commented(line, "a template; {name} inserts the column of that name")
             yield line
 
 
