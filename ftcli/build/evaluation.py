@@ -15,7 +15,7 @@ from ftcli.data.cache.tokenising import Tokeniser
 from ftcli.data.dataset import Dataset
 from ftcli.data.encode.merging import Merger
 from ftcli.data.example import Example
-from ftcli.data.labels import labels_among
+from ftcli.data.labels import are_classes, labels_among
 from ftcli.data.stream_state import seen_in_stream
 from ftcli.errors import InputError
 from ftcli.generation.local import LocalGenerator
@@ -24,7 +24,7 @@ from ftcli.generation.turns import TurnReader
 from ftcli.generation.types import SamplingParams
 from ftcli.metrics.choices import Choices, build_choices
 from ftcli.metrics.judge import JudgeClient
-from ftcli.metrics.labels import are_classes, labels_of
+from ftcli.metrics.labels import labels_of
 from ftcli.metrics.questions import Question, QuestionMaker, answer_room, with_references
 from ftcli.metrics.task import TaskEvaluator
 from ftcli.model.positions import context_length
@@ -82,7 +82,7 @@ def build_questions(maker: QuestionMaker, rows: Split, warn: Callable[[str], Non
     maker = replace(maker)  # a copy, since it counts the rows that it leaves out
     questions = maker.questions(rows)
     if maker.cut:
-        warn(f"{maker.cut:,} rows are not generated for, because the length limit cuts their answers")
+        warn(f"{maker.cut:,} rows get no generated answer, because the length limit cuts their reference answers")
     return questions
 
 
@@ -171,7 +171,9 @@ def build_evaluator(
     merger = models.merger
     config = models.base.text_config
     if not questions and (options.choices or any(isinstance(metric, Function | Judge) for metric in options.metrics)):
-        raise InputError("These rows have no prompts to answer.\n  Leave out choices, and the metrics of answers.")
+        raise InputError(
+            "These rows have no prompts to answer.\n  Leave out choices, and any metric that needs generated answers."
+        )
 
     agent = build_agent(context.recipe, merger, models.tools, context.closing, ToolHealth(observer.warn))
     if options.choices:
