@@ -65,10 +65,10 @@ def _attention(kernel: str, title: str, summary: str) -> Optimization:
 ATTENTION_KERNELS = (
     _attention("flex", "FlexAttention", "Attention is one block-sparse FlexAttention kernel, for any tree."),
     _attention(
-        "flash2", "FlashAttention", "Attention is torch's variable-length FlashAttention, if paths share little."
+        "flash2", "FlashAttention", "Attention is torch's variable-length FlashAttention, if rows share little."
     ),
-    _attention("flash3", "FlashAttention 3", "Those trees get FlashAttention 3, if it is installed."),
-    _attention("flash4", "FlashAttention 4", "Those trees get FlashAttention 4, if it is installed."),
+    _attention("flash3", "FlashAttention 3", "FlashAttention 3 replaces version 2, if it is installed."),
+    _attention("flash4", "FlashAttention 4", "FlashAttention 4 replaces versions 2 and 3, if it is installed."),
     _attention("cudnn", "cuDNN", "Attention is cuDNN's, for a single sequence or for equal rows that share nothing."),
 )
 
@@ -173,7 +173,7 @@ def _graphs_blocker(run: RunFacts) -> str | None:
     if not (run.is_on_cuda and run.allows_gpu_attention):
         return "they are for NVIDIA GPUs from Ampere on, with engine.attention: auto"
     if not all(extension.is_replayable for extension in run.extensions):
-        return "the model or the recipe needs Python within a pass"
+        return "the model or the recipe runs Python during a pass, which a CUDA graph cannot record"
     return run.why_not_replay
 
 

@@ -99,11 +99,11 @@ FORWARD_OPTIMIZATIONS = (
         "The output layer is applied only at the targets, a chunk at a time.",
         check=_check_chunked_head,
         on_fault="warn",
-        message="this model computes its logits in a way of its own",
+        message="this model computes its logits in a non-standard way",
     ),
     Optimization(
         "prefix_tree",
-        "A micro-batch is one row without padding, in which each distinct prefix stands once.",
+        "A micro-batch is one row without padding, in which each shared prefix is computed once.",
         check=_check_prefix_tree,
         blocker=_sharing_blocker,
         on_fault="warn",

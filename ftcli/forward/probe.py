@@ -138,7 +138,7 @@ class Probe:
         second = self.examples[0].sequences[0].targets
         sees_ahead = mean_difference(scores[:5], scores[second : second + 5]) > 3 * self.tolerance.scores
         if sees_ahead and self.scorer.predicts_tokens:
-            raise InputError("base_model: it sees the tokens that it is to predict.\n  Give a causal language model.")
+            raise InputError("base_model: its tokens attend to later tokens.\n  Give a causal language model.")
 
     def _allow_for_rounding(self) -> str:
         """Widens the tolerance by how far the stock results move when the embeddings are off in their last bit.

@@ -100,7 +100,8 @@ class ToolAgent:
         except UnfitError as error:
             raise RunError(f"{where} cannot be used: {error.args[0]}.\n  {error.args[1]}") from error
         if merger.cap and len(ids) >= merger.cap:
-            raise RunError(f"{where} fills the length limit of {merger.cap:,} tokens.\n  Shorten it, or raise that.")
+            fix = "Shorten it, or raise preprocessing.global_max_sequence_length."
+            raise RunError(f"{where} fills the length limit of {merger.cap:,} tokens.\n  {fix}")
         return np.array(ids, np.int32)
 
     def finish(self, session: Session) -> Episode[Outcome]:

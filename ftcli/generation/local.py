@@ -86,7 +86,7 @@ class LocalGenerator:
             return sample_with_cache
         if "stock_generate" in self.scorer.optimizations:
             return sample_with_generate
-        self.runner.warn("This model suits neither our cache nor transformers' generate, so sampling is slow")
+        self.runner.warn("Sampling is slow: this model suits neither ftcli's cache nor transformers' generate")
         return sample_without_cache
 
     @property

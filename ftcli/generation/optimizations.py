@@ -113,7 +113,7 @@ GENERATION_OPTIMIZATIONS = (
         requires=("prefix_tree", "chunked_head"),
         blocker=_cache_blocker,
         on_fault="warn if sampling",
-        message="Samples come from transformers' generate, because with our cache {}",
+        message="Samples come from transformers' generate, because this model fails the check of ftcli's cache: {}",
     ),
     Optimization(
         "stock_generate",
@@ -129,7 +129,7 @@ GENERATION_OPTIMIZATIONS = (
         requires=("kv_cache",),
         blocker=_graphs_blocker,
         on_fault="warn if sampling",
-        message="Sampling is slower without CUDA graphs, with which {}",
+        message="Sampling is slower without CUDA graphs, whose check this model fails: {}",
     ),
     Optimization(
         "compiled_decoding",
@@ -137,7 +137,7 @@ GENERATION_OPTIMIZATIONS = (
         check=_check_decoding,
         requires=("cuda_graphs", "compile"),
         on_fault="warn if sampling",
-        message="Sampling is not compiled, because then {}",
+        message="Sampling is not compiled, because the compiled model fails its check: {}",
     ),
     Optimization(
         "kv_reuse",

@@ -78,7 +78,7 @@ def share_routes(examples: Sequence[Example]) -> None:
     ordered = sorted((sequence for example in examples for sequence in example.sequences), key=sort_key)
     if not all(ROUTES in sequence.columns for sequence in ordered):
         raise RunError(
-            "trainer.replay_routing: this model cannot use our sampler, which records it.\n  Remove the key."
+            "trainer.replay_routing: this model cannot use ftcli's sampler, which records routes.\n  Remove the key."
         )
     for source, target in [*pairwise(ordered), *pairwise(reversed(ordered))]:
         copy(source, target)

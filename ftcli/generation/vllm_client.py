@@ -23,10 +23,10 @@ from ftcli.masking import without_secrets
 T = TypeVar("T")
 # Nothing that the server has as a default may change the distribution.
 _PLAIN = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-_FOR_ADAPTERS = "Start it with --enable-lora, a --max-lora-rank that is enough, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
+_FOR_ADAPTERS = "Start it with --enable-lora, --max-lora-rank >= adapter.r, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
 _FOR_WEIGHTS = "Start it with VLLM_SERVER_DEV_MODE=1."
 _SHARED = "It must be able to read trainer.sampling.shared_folder."
-_RESUME = "See to the server, and run the same command to resume."
+_RESUME = "Fix the server, and run the same command to resume."
 
 
 def server_seed(seed: tuple[int, ...]) -> int:

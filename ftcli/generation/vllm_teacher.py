@@ -26,7 +26,7 @@ from ftcli.masking import without_secrets
 T = TypeVar("T")
 Place = dict[int, float]  # log-probabilities by token id
 _KEY = "trainer.teacher_server"
-_RESUME = "See to the server, and run the same command to resume."
+_RESUME = "Fix the server, and run the same command to resume."
 _VLLM_REQUESTS = 32  # at once, from each rank
 _IDS_AT_ONCE = 4096  # in a request for their text
 _MOST_MASS = 1.01  # that a place's probabilities may add up to, with their rounding
@@ -166,7 +166,7 @@ class ServedScores:
     def _checked(self, place: Place) -> Place:
         """Raises a ValueError unless the place has k log-probabilities. A probability of 0 gets a finite logarithm."""
         if not self.k <= len(place) <= self.k + 1:
-            raise ValueError(f"it listed {len(place)} tokens for a place, and {self.k} were asked for")
+            raise ValueError(f"it listed {len(place)} tokens for a position, and {self.k} were asked for")
         if any(map(math.isnan, place.values())):
             raise ValueError("a log-probability is not a number")
         if max(place.values()) > 1 or sum(map(math.exp, place.values())) > _MOST_MASS:

@@ -57,7 +57,7 @@ def require_room(plan: Plan) -> None:
     Activations are only modelled, so they never stop a run.
     """
     if plan.estimate.state > plan.devices.capacity:
-        override = "If there is more memory than that, say so in engine.device_memory."
+        override = "If the device has more memory than that, set engine.device_memory."
         raise InputError(f"{_shortfall(plan)}.\n  {advice(plan)}\n  {override}")
     offloaded = plan.estimate.offloaded
     on_host = (offloaded.total - offloaded.activations) * plan.devices.on_a_machine

@@ -60,7 +60,7 @@ class RacedRun:
         except NotFiniteError:
             writer.checkpointer.finish()
             has_failed = True
-            run.observer.note(f"At the learning rate {heat.rate:g}, the run does not stay finite")
+            run.observer.note(f"At the learning rate {heat.rate:g}, the loss or gradient became NaN or infinite")
         # Under max_drift these include its term, so a rate that needs a heavy weight to hold the limit pays for that.
         losses = [line["loss"] for line in writer.history.steps]
         self._record(self.race.having(Contender(rate=heat.rate, losses=losses, has_failed=has_failed)))

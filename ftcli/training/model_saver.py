@@ -54,7 +54,7 @@ class ModelSaver:
 
     def _warn_of_outdated_files(self) -> None:
         if manifest_of(self.folder.export, Kind.EXPORT).files:
-            self.folder.warn(f"{self.folder.export} is of earlier weights. Renew it with `ftcli export --overwrite`")
+            self.folder.warn(f"{self.folder.export} has earlier weights. Update it with `ftcli export --overwrite`")
         users_files = self.folder.model_manifest().foreign()
         if users_files:
             self.folder.warn(f"{self.folder.model} has new weights, and still holds your {listing(users_files, 4)}")

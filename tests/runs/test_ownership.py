@@ -48,7 +48,7 @@ def test_a_longer_run_keeps_the_users_files_and_its_own_samples(project):
     ftcli("export", "run")
     intact, first = strew("run/model/model.gguf", "run/model.partial/notes.txt"), Path("run/samples.jsonl").read_text()
     said = project.run("train", "trainer.max_steps=4").stderr
-    assert intact() and "still holds your model.gguf" in said and "export is of earlier weights" in said
+    assert intact() and "still holds your model.gguf" in said and "export has earlier weights" in said
     assert first and Path("run/samples.jsonl").read_text().startswith(first)
 
 

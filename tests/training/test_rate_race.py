@@ -182,7 +182,7 @@ def test_a_contender_that_is_not_finite_loses_and_harms_no_other(project, monkey
         return train(stepper, number, terms, 1e30 if rate > 1.5e-3 else rate)
 
     monkeypatch.setattr(step.Stepper, "train", overflowing)
-    assert "0.002, the run does not stay finite" in project.run("train").stderr
+    assert "0.002, the loss or gradient became NaN" in project.run("train").stderr
     assert result(project) == unbroken(project, f"{RATE}={project.state()['learning_rate']}")
 
 

@@ -42,7 +42,7 @@ _REPORT = "If the checks above passed, report it with the output of `ftcli docto
 _NEEDS = "It needs Triton, a C compiler and Python's headers."
 _BITSANDBYTES = "Reinstall bitsandbytes; `python -m bitsandbytes` says what it lacks."
 _PEERS = "NCCL_DEBUG=INFO shows why. Try NCCL_P2P_DISABLE=1, or in a container --ipc=host; or use one process."
-_LEFT_OFF = "Training leaves it off by itself, and is slower."
+_LEFT_OFF = "Training turns it off automatically, and is slower without it."
 _GPU_PATHS = {  # each check's optimization, and its fix
     "flash_attention": ("flash2", f"{_LEFT_OFF} {_REINSTALL}"),
     "flash_attention_3": ("flash3", f"{_LEFT_OFF} Build it again for this torch."),

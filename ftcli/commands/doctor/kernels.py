@@ -44,7 +44,7 @@ def tree_attention(sandbox: Sandbox) -> str:
 def flex_attention(sandbox: Sandbox) -> str:
     """Checks the prefix tree with FlexAttention's compiled kernel."""
     if not flex.suits(sandbox.device):
-        raise SkippedError("It is for NVIDIA GPUs from Ampere on. Here the tree is attended by subtree.")
+        raise SkippedError("It is for NVIDIA GPUs from Ampere on. This device uses another attention kernel.")
     if sandbox.recipe and sandbox.recipe.engine.attention != "auto":
         raise SkippedError("The recipe's engine.attention turns it off.")
     scorer, report = _verified(sandbox, allows_gpu_attention=True)

@@ -87,7 +87,7 @@ def quantize_for(sandbox: Sandbox) -> str:
     for served in ServedFormat:
         for weight, grid in grids_of(model, served).items():
             is_same = torch.equal(grid.rounded(weight.to(sandbox.device)).cpu(), grid.rounded(weight))
-            require(is_same, f"This device rounds to {served} otherwise than the CPU, which writes the export.")
+            require(is_same, f"This device rounds to {served} differently from the CPU, which writes the export.")
     outcome = trained(sandbox, trainer={"quantize_for": "q4_0"}, adapter={"type": "lora"}, optimizer=_LEARNING)
     return f"it rounds as the CPU does; {_falling_losses(outcome)}"
 

@@ -106,7 +106,7 @@ class Sandbox:
         if not folder.exists():
             parameters = random_models.skeleton(config, trusted).num_parameters()
             if _BYTES_TO_CHECK * parameters > device_capacity(self.device):
-                raise SkippedError(f"Even cut down, the model has {parameters / 1e9:.1f}B parameters: too many here.")
+                raise SkippedError(f"Even cut down, the model is too large to check: {parameters / 1e9:.1f}B weights.")
             unfinished = folder.with_suffix(".partial")
             random_models.save_random(config, unfinished, seed, self.device, trusted)
             random_models.byte_tokenizer().save_pretrained(unfinished)

@@ -128,7 +128,7 @@ def _read_call(
     if unknown or is_causal is False:
         raise UnsupportedError(f"its attention takes {', '.join(unknown) or 'is_causal'}")
     if tokens is None:
-        raise UnsupportedError("its attention is not given the batch as it is")
+        raise UnsupportedError("it changes the batch before its attention layers get it")
     if attention_mask is not None and attention_mask.numel():
         raise UnsupportedError("it builds its own attention mask")
     if s_aux is not None and softcap:
@@ -170,7 +170,7 @@ def _run_kernel(call: AttentionCall, plan: AttentionPlan) -> Tensor:
     """
     query, key, value = call.query, call.key, call.value
     if not plan.size == query.shape[2] == key.shape[2] - plan.prefix_length:
-        raise UnsupportedError("its attention is not given the batch as it is")
+        raise UnsupportedError("it changes the batch before its attention layers get it")
     if call.layer in plan.kernel_of_layer:
         return _attend_with(plan.kernel_of_layer[call.layer], call, plan)
 
@@ -191,7 +191,7 @@ def _run_kernel(call: AttentionCall, plan: AttentionPlan) -> Tensor:
 def _attend_with(kernel: str, call: AttentionCall, plan: AttentionPlan) -> Tensor:
     query, key, value = call.query, call.key, call.value
     if plan.static_size and kernel not in GPU_KERNELS:
-        raise UnsupportedError("its attention needs a kernel that changes with the tree")
+        raise UnsupportedError("its attention needs other kernels for each micro-batch")
     if kernel == "cascade":
         return cascade.attend(query, key, value, plan.cascade_blocks(query.device), call.scale)
     if kernel == "masked":

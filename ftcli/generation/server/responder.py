@@ -137,7 +137,7 @@ class Responder:
         reader = TurnReader.of(self.merger)
         syntax = reader.replies.call_syntax
         if not (syntax and syntax.trigger) or reader.replies.opened_by(reader.opening(np.array(prompt, np.int32))):
-            message = "This model's chat template gives no way to force a tool call. Write auto."
+            message = "This model's chat template gives no way to force a tool call. Set tool_choice to auto."
             raise ApiError(message, "unsupported_value", "tool_choice")
         return list(reader.tokens.encode_pair(reader.tokens.decode(prompt[-1:]), syntax.trigger)[1])
 
