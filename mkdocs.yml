@@ -23,6 +23,20 @@ nav:
   - index.md
   - Guides:
       - guides/first-fine-tune.md
+      - guides/classifier.md
+      - guides/chat-assistant.md
+      - guides/json-extraction.md
+      - guides/images.md
+      - guides/search.md
+      - guides/preferences.md
+      - guides/agent.md
+      - guides/distilling.md
+      - guides/one-gpu.md
+      - guides/many-gpus.md
+  - Getting started:
+      - how-to/installing.md
+      - how-to/init.md
+      - how-to/migrating.md
   - Preparing data:
       - how-to/data.md
       - how-to/shaping.md
@@ -38,7 +52,6 @@ nav:
       - how-to/forgetting.md
       - how-to/resuming.md
       - how-to/sweeps.md
-      - how-to/migrating.md
   - Other methods:
       - how-to/preferences.md
       - how-to/heads.md
