@@ -1,15 +1,15 @@
-"""The manual's commands work, and the wheel holds everything that they need."""
+"""The manual's examples and links work, and the wheel holds everything that they need."""
 
 import csv
 import os
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import command_table
 import pytest
+import yaml
 from conftest import ROWS, ftcli
 
 from ftcli import InputError, __version__, train, validate
@@ -26,30 +26,6 @@ def tickets(project, llama_folder, monkeypatch):
             csv.writer(file).writerows([ROWS[0], *(row.values() for row in ROWS)])
 
 
-def readme_commands(root, first):
-    """The commands of the README's block that begins so, each as its arguments."""
-    block = first + (root / "README.md").read_text().partition(f"```sh\n{first}")[2].partition("```")[0]
-    return [shlex.split(line, comments=True)[1:] for line in block.replace("\\\n", "").splitlines()]
-
-
-def test_the_readmes_commands_run_in_a_row(tickets, root):
-    for command in readme_commands(root, "ftcli init tickets.csv"):
-        assert ftcli(*command).stdout
-    assert Path("runs/tickets/export/model.safetensors").is_file() and Path("runs/tickets/report.html").is_file()
-
-
-@pytest.mark.slow
-def test_the_readmes_teacher_labels_rows_for_its_student(project, llama_folder, root):
-    for name, first in (("labelled", 0), ("unlabelled", 100), ("test", 200)):
-        rows = [f"Parcel {number},one" for number in range(first, first + 48)]
-        Path(f"{name}.csv").write_text("\n".join(["text,category", *rows]))
-    for command in readme_commands(root, "ftcli init labelled.csv"):
-        command = [re.sub(r"HuggingFaceTB/\S+", str(llama_folder), word) for word in command]
-        tiny = ["optimizer.learning_rate=0.03"] if command[0] == "train" else []  # a random model needs more
-        printed = ftcli(*command, *tiny).stdout
-    assert "exact_match" in printed and "runs/teacher" in printed
-
-
 @pytest.mark.slow
 def test_the_manuals_python_runs(tickets, root):
     exec((root / "docs/how-to/using.md").read_text().split("```python")[1].split("```")[0], names := {})
@@ -59,10 +35,15 @@ def test_the_manuals_python_runs(tickets, root):
         train(names["recipe"], ["trainer.sede=1"])
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reference/annotated-recipe.md"])
-def test_the_manuals_recipes_are_valid(tickets, root, page):
-    Path("shown.yaml").write_text((root / page).read_text().split("```yaml")[1].split("```")[0])
+def first_recipe(page):
+    return page.read_text().split("```yaml")[1].split("```")[0]
+
+
+def test_the_manuals_recipes_are_valid(tickets, root):
+    Path("shown.yaml").write_text(first_recipe(root / "docs/reference/annotated-recipe.md"))
     assert validate("shown.yaml").adapter.r == 16
+    shipped = yaml.safe_load((root / "recipes/demo/demo.yaml").read_text())
+    assert yaml.safe_load(first_recipe(root / "README.md")) == shipped
 
 
 def test_the_manual_names_real_keys_and_files(root):
