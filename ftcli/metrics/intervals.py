@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -97,15 +98,15 @@ def compare(base: Tally, tuned: Tally) -> dict[str, Comparison]:
 def compare_rows(name: str, base: Values, tuned: Values, records: Sequence[Hashable] = ()) -> dict[str, Comparison]:
     """Compares two models on the mean of a value that each question has. A value of None is left out.
 
-    A share gets Wilson's interval, since the bootstrap would be sure of one that is 0 or 1. That takes the questions
-    to be independent, so where some are of one record, the wider of the two intervals stands.
+    A share gets Wilson's interval and its change gets Newcombe's, since the bootstrap is too sure of a share near 0 or
+    1. Both take the questions to be independent. So if some questions are of one record, the wider interval stands.
     """
     records = records or range(len(base))
     found = compare(_tally_of(name, base).grouped(records), _tally_of(name, tuned).grouped(records))
     if not found or not is_share([*base, *tuned]):
         return found
-    for side, values in ((found[name]["base"], base), (found[name]["tuned"], tuned)):
-        low, high = wilson(values)
+    sides = found[name]["base"], found[name]["tuned"], found[name]["change"]
+    for side, (low, high) in zip(sides, (wilson(base), wilson(tuned), newcombe(base, tuned)), strict=True):
         if len(set(records)) == len(records):
             side["low"], side["high"] = low, high
         else:
@@ -177,3 +178,36 @@ def wilson(values: Values) -> tuple[float, float]:
     spread = _Z * math.sqrt((share * (1 - share) + _Z**2 / (4 * count)) / count)
     low, high = ((centre + sign * spread) / (1 + _Z**2 / count) for sign in (-1, 1))
     return max(0.0, min(low, share)), min(1.0, max(high, share))
+
+
+def newcombe(base: Values, tuned: Values) -> tuple[float, float]:
+    """Returns the ends of the interval for the change in a share, when both models answer the same questions.
+
+    This is method 10 of Newcombe (1998), for paired proportions. It joins the two Wilson intervals as it would two
+    correlated errors.
+    """
+    base_share, tuned_share = (fmean(value for value in values if value is not None) for values in (base, tuned))
+    base_low, base_high = wilson(base)
+    tuned_low, tuned_high = wilson(tuned)
+    correlation = _correlation(base, tuned)
+
+    def joined(first: float, second: float) -> float:
+        return math.sqrt(max(0.0, first**2 - 2 * correlation * first * second + second**2))
+
+    change = tuned_share - base_share
+    below = joined(tuned_share - tuned_low, base_high - base_share)
+    above = joined(tuned_high - tuned_share, base_share - base_low)
+    return change - below, change + above
+
+
+def _correlation(base: Values, tuned: Values) -> float:
+    """Returns the phi coefficient of two models' zeros and ones, with Newcombe's correction for continuity."""
+    pairs = Counter(zip(base, tuned, strict=True))
+    both, lost, gained, neither = pairs[1, 1], pairs[1, 0], pairs[0, 1], pairs[0, 0]
+    margins = (both + lost) * (gained + neither) * (both + gained) * (lost + neither)
+    if not margins:
+        return 0.0
+    agreement: float = both * neither - lost * gained
+    if agreement > 0:
+        agreement = max(0.0, agreement - (both + lost + gained + neither) / 2)
+    return agreement / math.sqrt(margins)

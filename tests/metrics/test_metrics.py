@@ -11,7 +11,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from sklearn.metrics import confusion_matrix, f1_score
 
 from ftcli.data.encode.replies.reader import ReplyReader
-from ftcli.metrics.intervals import Tally, compare, compare_rows
+from ftcli.metrics.intervals import Tally, compare, compare_rows, newcombe
 from ftcli.metrics.json_answers import json_scores
 from ftcli.metrics.labels import by_class, calibration_bins, calibration_scores, claims_of, label_scores, labelled
 from ftcli.metrics.questions import Question, Reference, Response
@@ -170,6 +170,25 @@ def test_a_share_gets_wilsons_interval():
     (found,) = compare_rows("right", [0] * 100 + [None], [1] * 80 + [0] * 20 + [None]).values()
     assert list(found["base"].values()) == pytest.approx([0, 0, 0.0370], abs=1e-4)
     assert list(found["tuned"].values()) == pytest.approx([0.8, 0.7112, 0.8666], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("both", "lost", "gained", "rows"), [(0.0, 0.0, 0.95, 24), (0.8, 0.01, 0.05, 30), (0.4, 0.1, 0.2, 50)]
+)
+def test_the_interval_of_a_shares_change_holds_the_true_change_19_times_in_20(both, lost, gained, rows):
+    outcomes = [(1, 1), (1, 0), (0, 1), (0, 0)]
+    chances = [both, lost, gained, 1 - both - lost - gained]
+    held = []
+    for drawn in np.random.RandomState(0).choice(4, (1000, rows), p=chances):
+        low, high = newcombe(*zip(*(outcomes[index] for index in drawn), strict=True))
+        held.append(low <= gained - lost <= high)
+    assert np.mean(held) >= 0.935  # 0.95, less twice the error of 1,000 draws
+
+
+def test_a_change_in_every_row_is_not_certain():
+    change = compare_rows("right", [0] * 24, [1] * 24)["right"]["change"]
+    wilsons_margin = 1.96**2 / (24 + 1.96**2)
+    assert list(change.values()) == pytest.approx([1, 1 - 2**0.5 * wilsons_margin, 1], abs=1e-4)
 
 
 def test_the_bootstrap_is_paired_and_as_wide_as_the_standard_error():

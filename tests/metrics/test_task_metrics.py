@@ -164,7 +164,7 @@ def test_against_puts_another_run_on_the_same_rows_with_its_own_templates(traine
     assert "4 of 6 rows were trained on by fewer, and are left out" in said.stderr
     assert json.loads(said.stdout)["rows"] == 2
     same = evaluate("run", against="run", sampling=SHORT)["metrics"]
-    assert {end for sides in same.values() for end in sides["change"].values()} == {0}
+    assert {sides["change"]["value"] for sides in same.values()} == {0} == set(same["loss"]["change"].values())
 
 
 @pytest.mark.slow

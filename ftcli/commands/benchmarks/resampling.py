@@ -19,7 +19,7 @@ from lm_eval.api import metrics
 from sacrebleu.metrics import BLEU, CHRF, TER
 
 from ftcli.commands.benchmarks.types import Estimate
-from ftcli.metrics.intervals import Tally, Values, interval, is_share, resampled, resampled_units, wilson
+from ftcli.metrics.intervals import Tally, Values, interval, is_share, newcombe, resampled, resampled_units, wilson
 
 Aggregate = Callable[[list[Any]], Any]
 _SLOWEST_AGGREGATE = 0.03  # seconds for one resample, and so a minute for them all
@@ -50,11 +50,15 @@ class Resampled(NamedTuple):
             return {"value": self.value, "low": None, "high": None}
         return {"value": self.value, "low": low, "high": high}
 
-    def minus(self, other: "Resampled") -> "Resampled":
-        """Returns the difference from another model's value, resample by resample."""
+    def change_from(self, other: "Resampled") -> Estimate:
+        """Returns the difference from another model's value, with its paired interval. A share's is Newcombe's."""
+        change = self.value - other.value
+        if self.share_of and other.share_of and len(self.share_of) == len(other.share_of):
+            low, high = newcombe(other.share_of, self.share_of)
+            return {"value": change, "low": low, "high": high}
         if self.resamples is None or other.resamples is None:
-            return Resampled(self.value - other.value)
-        return Resampled(self.value - other.value, self.resamples - other.resamples)
+            return Resampled(change).estimate()
+        return Resampled(change, self.resamples - other.resamples).estimate()
 
 
 def resample_task(task: str, value: float, units: Sequence[Any], aggregate: Aggregate) -> Resampled:

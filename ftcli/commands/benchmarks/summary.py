@@ -115,7 +115,7 @@ def _compared(suite: Suite, name: str, by_model: Mapping[str, Metrics]) -> dict[
         compared[_label(key)] = {
             "higher_is_better": directions.pop() if len(directions) == 1 else None,
             "values": {model: resampled.estimate() for model, resampled in found.items()},
-            "changes": {model: found[subject].minus(found[model]).estimate() for model in others},
+            "changes": {model: found[subject].change_from(found[model]) for model in others},
         }
     return compared
 
