@@ -201,7 +201,7 @@ def _contents(facts: dict[str, Any]) -> Iterator[str]:
 
 def _schedule(facts: dict[str, Any]) -> Iterator[str]:
     """Yields lines on the run's steps, memory and chat template."""
-    steps = f"{facts['steps']:,} of {facts['batch_size']} records"
+    steps = f"{facts['steps']:,}, with {facts['batch_size']} rows in each"
     if not facts["train"]["is_sample"]:
         epochs = f"{facts['steps'] / facts['steps_per_epoch']:.3g}"
         steps += " (1 epoch)" if epochs == "1" else f" ({epochs} epochs)"

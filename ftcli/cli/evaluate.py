@@ -197,11 +197,11 @@ def _print_notes(result: Evaluation) -> None:
     """Prints how the rows were answered, and anything that limits what the scores mean."""
     total = result["generated_rows"]
     if result["choices"]:
-        out.print(f"\n{total:,} were answered with the likeliest of {len(result['choices']):,} labels.")
+        out.print(f"\n{total:,} prompts were answered with the likeliest of {len(result['choices']):,} labels.")
     sampling = result["sampling"]
     if sampling:
         how = f"at temperature {sampling['temperature']:g}" if sampling["temperature"] else "greedily"
-        out.print(f"\n{total:,} were answered {how}, in up to {sampling['max_new_tokens']} tokens.")
+        out.print(f"\n{total:,} prompts were answered {how}, in up to {sampling['max_new_tokens']} tokens.")
     if result["references"] > total:
         out.print(f"Rows with the same prompt count once, and their {result['references']:,} answers are references.")
     if "queries" in result:
@@ -209,7 +209,7 @@ def _print_notes(result: Evaluation) -> None:
             f"\nThey have {result['queries']:,} different queries, and {result['passages']:,} passages are ranked."
         )
     if result["trained_rows"]:
-        out.print(f"{result['trained_rows']:,} of the rows were trained on, so these scores are flattered.")
+        out.print(f"{result['trained_rows']:,} of the rows were trained on, so these scores are inflated.")
     if "tool_call_turns" in result:
         out.print(f"{result['tool_call_turns']:,} of those turns should call a tool.")
     for model in result["models"]:
@@ -222,7 +222,7 @@ def _print_notes(result: Evaluation) -> None:
     if unjudged:
         out.print(f"A judge gave no verdict on {len(unjudged):,}, which are left out of its scores for every model.")
     if result["predictions"]:
-        out.print(f"Each row is in {result['predictions']}")
+        out.print(f"Each row's answers and scores are in {result['predictions']}")
 
 
 def _print_server(model: ModelScores, total: int, has_tokenizer: bool) -> None:

@@ -97,7 +97,7 @@ def test_scores_are_of_the_unit_that_they_name_on_rows_that_were_not_trained_on(
     assert result["generated_rows"] == 10 and result["references"] == result["rows"] in (10, 109)
     project.write_rows(texts, "new.jsonl")
     said = ftcli("evaluate", "run", "--data", "new.jsonl", "--max-new-tokens", 1).stdout
-    assert "31 were answered" in said and "their 130 answers are references" in said
+    assert "31 prompts were answered" in said and "their 130 answers are references" in said
 
 
 def test_changed_data_cannot_be_held_out_again(project):

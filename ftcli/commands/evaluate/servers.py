@@ -65,7 +65,7 @@ def _ask(server: ServedModel, measurer: Measurer, sampling: Sampling, observer: 
     _report_refusals(server, questions, answers, observer)
     cut = sum(not answer.response.stopped for answer in answers if answer.response)
     if cut:
-        observer.warn(f"{cut:,} of the server's answers were cut off; raise --max-new-tokens for longer ones")
+        observer.warn(f"{cut:,} of the server's answers were cut off. `ftcli evaluate --max-new-tokens` allows more")
     return answers
 
 
