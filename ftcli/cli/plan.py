@@ -103,13 +103,15 @@ def _lines(facts: dict[str, Any], has_price: bool, knows_host: bool) -> Iterator
         unknown = "time and cost" if has_price else "time"
         yield f"Set trainer.max_steps for the whole run's {unknown}."
         return
-    yield f"The run's {facts['steps']:,} steps: {_between(facts['hours'])} hours"
+    hours = facts["hours"]
+    duration = f"{_between(hours)} hours" if max(hours) >= 1 else f"{_between([60 * bound for bound in hours])} minutes"
+    yield f"The run's {facts['steps']:,} steps: {duration}"
     if facts["cost"]:
         yield f"Cost: {_between(facts['cost'])}"
 
 
 def _named(overrides: list[str]) -> str:
-    return shlex.join(overrides) or "the recipe as it is"
+    return shlex.join(overrides) or "the recipe as given"
 
 
 def _between(bounds: list[float]) -> str:
