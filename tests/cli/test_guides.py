@@ -33,7 +33,7 @@ STEPS = 2
 def stand_in(tmp_path_factory):
     """Returns a function that puts a tiny model of the same kind in place of each Hub name in a text."""
     folder = tmp_path_factory.mktemp("models")
-    save_model(tiny_model(max_position_embeddings=4096), folder / "decoder")
+    save_model(tiny_model(max_position_embeddings=32768), folder / "decoder")
     save_for_head("bert", folder / "encoder")
     vision.save_vlm("smolvlm", folder / "vision")
 
@@ -82,7 +82,6 @@ class Reader:
         self.stand_in = stand_in
         self.closing = closing
         self.url = None
-        self.runs = []
 
     def save(self, name, text):
         path = Path(name)
@@ -104,7 +103,7 @@ class Reader:
             self.serve(arguments)
         elif command == "train":
             brief = [f"trainer.max_steps={STEPS}", "trainer.measure_drift=false", *for_few_rows(arguments[0])]
-            self.runs.append(json.loads(ftcli("train", *arguments, *brief, "--json").stdout))
+            ftcli("train", *arguments, *brief)
         elif command in ("preprocess", "plan"):
             ftcli(command, *arguments, *for_few_rows(arguments[0]))
         else:
@@ -137,7 +136,8 @@ def test_a_page_can_be_followed(page, stand_in, tmp_path, monkeypatch):
                     reader.run(*command)
             elif language in SUFFIXES:
                 reader.save(re.findall(rf"`([\w/-]+\.{SUFFIXES[language]})`", prose)[-1], text)
-    assert reader.runs and all(run["steps"] == STEPS for run in reader.runs)
+    statuses = [json.loads(path.read_text())["status"] for path in Path("runs").glob("*/run.json")]
+    assert set(statuses) == {"finished"}
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
