@@ -53,7 +53,7 @@ def build_assess(options: HeadOptions, models: RunModels, corpus: Source | None,
     if isinstance(options, Rerank):
         return partial(assess_reranker, options.loss)
     assert isinstance(models.merger, EmbedMerger)
-    passages = _corpus(corpus, models.merger) if corpus else ()
+    passages = _corpus(corpus.as_list(), models.merger) if corpus else ()
     return partial(assess_embedder, InfoNce(options.temperature, options.matryoshka, device), passages)
 
 

@@ -293,6 +293,12 @@ class Source(Columns, _Where):
         """Returns a name to show for the source, without local folders or the secrets of a signed URL."""
         return Path(self.path).name if self.is_local else without_secrets(self.path)
 
+    def as_list(self) -> "Source":
+        """Returns the source for a list of prompts or passages, of which a plain text file has one on each line."""
+        if self.format == Format.AUTO and format_of(self.path) == Format.TEXT and not self.separator:
+            return self.model_copy(update={"format": Format.LINES})
+        return self
+
 
 class HeldOut(Section):
     """Says which rows are taken out of the training data to evaluate on."""

@@ -99,7 +99,7 @@ class Evaluation(Section):
     counts distinct prompts."""
     corpus: Annotated[Source | None, short_form("train", Path | Source | None)] = None
     """For embed: passages to search in addition to the evaluation rows' passages. Give a path, or a mapping with the
-    keys of data.train."""
+    keys of data.train. A text file has one passage on each line."""
 
     def names(self) -> list[str]:
         """Returns the name that each metric is logged under, leaving out the built-in metrics."""

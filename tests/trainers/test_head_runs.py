@@ -117,7 +117,9 @@ def test_an_embedding_model_gives_the_same_vectors_and_metrics_in_sentence_trans
     prepare(project, "embed", family)
     further = [f"seven {number}" for number in range(20)]
     project.write_rows([{"passage": text} for text in further], "corpus.jsonl")
-    _, values, folder = trained_and_exported(project, "trainer.query_prompt='Hi '", "evaluation.corpus=corpus.jsonl")
+    (project.folder / "corpus.txt").write_text("\n".join(further))
+    name = "corpus.txt" if family == FAMILIES[0] else "corpus.jsonl"
+    _, values, folder = trained_and_exported(project, "trainer.query_prompt='Hi '", f"evaluation.corpus={name}")
     model = SentenceTransformer(folder, device="cpu")
     vectors = np.array([answer["generated_vector"] for answer in generate("moved", TEXTS)])
     assert vectors == pytest.approx(model.encode_query(TEXTS), abs=1e-5)

@@ -24,7 +24,7 @@ from ftcli.errors import InputError, listing
 from ftcli.model.positions import context_length
 from ftcli.observer import Observer
 from ftcli.recipe import template
-from ftcli.recipe.data import Columns, Format, Overflow, Source, Task, format_of
+from ftcli.recipe.data import Columns, Format, Overflow, Source, Task
 from ftcli.recipe.shaping import holds_tools
 from ftcli.rewards.toolbox import Description
 
@@ -314,8 +314,7 @@ def as_lines(source: Source) -> Source | None:
     """Returns how to read a --data of plain prompts, or None if its rows have columns. It checks the source's keys."""
     if source.limit or source.weight != 1:
         raise InputError("--data: limit and weight have no effect here.\n  Remove them.")
-    if source.format == Format.AUTO and format_of(source.path) == Format.TEXT and not source.separator:
-        return source.model_copy(update={"format": Format.LINES})
+    source = source.as_list()
     return source if source.format in (Format.LINES, Format.TEXT) else None
 
 
