@@ -124,7 +124,7 @@ def _sources(splits: dict[str, Any]) -> Iterator[str]:
 def _shaping(splits: dict[str, Any]) -> Iterator[str]:
     for name, split in splits.items():
         if split["dropped"]:
-            yield f"Dropped from {name}: " + ", ".join(f"{count:,} {why}" for why, count in split["dropped"].items())
+            yield f"Dropped from {name}: " + ", ".join(f"{count:,} ({why})" for why, count in split["dropped"].items())
     for kind, key in (("groups", "group_by"), ("strata", "stratify_by")):
         if splits["train"][kind]:
             yield f"Values of {key}: {splits['train'][kind]:,} in train, and {splits['eval'][kind]:,} in eval"

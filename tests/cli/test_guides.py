@@ -26,7 +26,6 @@ GUIDES = sorted(ROOT.glob("docs/guides/*.md"), key=lambda page: (page.stem != "f
 SUFFIXES = {"yaml": "yaml", "python": "py", "csv": "csv", "jsonl": "jsonl"}
 HUB_NAME = re.compile(r"(HuggingFaceTB|Qwen|sentence-transformers|cross-encoder)/[\w.-]+")
 COPIES = 12  # of each row that a guide shows
-STEPS = 2
 
 
 @pytest.fixture(scope="module")
@@ -102,8 +101,9 @@ class Reader:
         elif command == "serve":
             self.serve(arguments)
         elif command == "train":
-            brief = [f"trainer.max_steps={STEPS}", "trainer.measure_drift=false", *for_few_rows(arguments[0])]
-            ftcli("train", *arguments, *brief)
+            # A teacher must learn to end its answers, or none of them is kept.
+            length = "optimizer.learning_rate=0.03" if arguments[0] == "teacher.yaml" else "trainer.max_steps=2"
+            ftcli("train", *arguments, length, "trainer.measure_drift=false", *for_few_rows(arguments[0]))
         elif command in ("preprocess", "plan"):
             ftcli(command, *arguments, *for_few_rows(arguments[0]))
         else:
