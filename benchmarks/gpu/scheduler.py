@@ -193,7 +193,9 @@ class Scheduler:
 
     @staticmethod
     def _seconds_alone(running: _Running) -> float:
-        return running.seconds_to.get(Stage.SHARED, 0) - running.seconds_to.get(Stage.ALONE, 0)
+        if Stage.SHARED not in running.seconds_to:  # it may be waiting for its turn
+            return 0
+        return running.seconds_to[Stage.SHARED] - running.seconds_to[Stage.ALONE]
 
     def _grant_requests(self) -> None:
         is_earlier_job_waiting = False

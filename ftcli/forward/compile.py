@@ -8,7 +8,9 @@ one graph.
 
 import inspect
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -60,17 +62,30 @@ class Compiler:
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles the function with symbolic sizes, so that a new number of tokens compiles nothing."""
     shapes: Any = torch.fx.experimental._config
+    warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")  # Inductor's note on its choice of kernel
     compiled = torch.compile(function, dynamic=True, options=INDUCTOR)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with (
             torch._dynamo.config.patch(_DYNAMO),
+            without_autocast_cache(),  # as in a CUDA graph, which would otherwise compile every layer again
             shapes.patch(use_duck_shape=False),  # sizes that are equal by chance may differ later
             torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # so that it fails here, if at all
         ):
             return compiled(*args, **kwargs)
 
     return call
+
+
+@contextmanager
+def without_autocast_cache() -> Iterator[None]:
+    """Has autocast cast a trained weight each time that it is used, and keep no copy."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 def keep_kernels_between_runs() -> None:

@@ -4,6 +4,7 @@ A graph repeats the same kernels on the same memory. So the work must read and w
 are, and must never wait for the GPU.
 """
 
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -49,7 +50,8 @@ def _leave_rejected_recording(stream: Any, pool: Any) -> None:
 def refusing_waits() -> Iterator[None]:
     """Raises if the enclosed work waits for the GPU. That is safer to find out before a recording than within it."""
     before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # torch says that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:

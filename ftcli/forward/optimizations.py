@@ -82,6 +82,7 @@ def _prefix_cache_blocker(run: RunFacts) -> str | None:
 
 def _install_compiler(probe: Probe) -> None:
     active = probe.scorer.optimizations
+    probe.prefer_training_mode()
     keep_kernels_between_runs()
     compile_layers(probe.scorer.model, active.compiler, active.last_layer)
 

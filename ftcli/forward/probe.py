@@ -23,7 +23,7 @@ from ftcli.data.shared_prefix import without_prefix
 from ftcli.errors import InputError, RunError, first_line, is_out_of_memory, listing
 from ftcli.forward.attention.dispatch import UnsupportedError
 from ftcli.forward.scorer import Scorer
-from ftcli.forward.tolerances import TOLERANCES, Distance, mean_difference, score_size, worst_error
+from ftcli.forward.tolerances import TOLERANCES, Distance, mean_difference, score_size, scores_fault, worst_error
 from ftcli.forward.transfer import on_device
 from ftcli.model.structure import head_of, text_blocks, text_modules, token_mixers
 
@@ -67,6 +67,7 @@ class Probe:
     gather: Callable[[Any], list[Any]] = lambda value: [value]  # returns every rank's value
     has_prompt: bool = False  # whether the sequences begin with one prompt, which is not scored
     step_tokens: int = 0  # above 0, its passes act as those of a training step
+    is_training: bool = False  # whether its passes have the model in training mode
 
     # `calibrate` sets these.
     reference: Reading = Reading(torch.empty(0), {})  # noqa: RUF009
@@ -188,7 +189,7 @@ class Probe:
             if prefix_apart:
                 first = examples[0].sequences[0]
                 batch = without_prefix(batch, SharedPrefix(first.ids[: np.flatnonzero(first.weights)[0] - 1]))
-            with torch.enable_grad(), _watched_parameters(self.scorer.model) as watched:
+            with torch.enable_grad(), self._mode(), _watched_parameters(self.scorer.model) as watched:
                 scores = _as_numbers(self.scorer(batch, summed=summed)[0])
                 mean = scores.sum() / targets
             if mean.requires_grad and watched:
@@ -199,6 +200,32 @@ class Probe:
             in_order = np.argsort(batch.targets.sequence, kind="stable")
             found.append(mean.detach().cpu()[None] if summed else scores.detach().cpu()[in_order])
         return Reading(self.share(torch.cat(found).sum() if summed else torch.cat(found)), gradients)
+
+    def prefer_training_mode(self) -> None:
+        """Runs later passes in training mode, unless the model is frozen, is checkpointed or draws dropout there.
+
+        torch compiles a layer for each mode. So this proves the code that will train, and saves compiling the other.
+        """
+        model = self.scorer.model
+        is_checkpointed = any(getattr(part, "gradient_checkpointing", False) for part in model.modules())
+        if is_checkpointed or not any(parameter.requires_grad for parameter in model.parameters()):
+            return
+        in_training = replace(self, is_training=True)
+        with torch.random.fork_rng([self.scorer.device] if self.scorer.device.type == "cuda" else []):
+            first, second = (in_training.read().scores for _ in range(2))
+        self.is_training = torch.equal(first, second) and not scores_fault(
+            first, self.reference.scores, self.tolerance.scores
+        )
+
+    @contextmanager
+    def _mode(self) -> Iterator[None]:
+        if self.is_training:
+            self.scorer.train()
+        try:
+            yield
+        finally:
+            if self.is_training:
+                self.scorer.eval()
 
     def _micro_batches(self) -> list[list[Example]]:
         packer = self._packer()

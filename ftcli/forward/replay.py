@@ -25,6 +25,7 @@ from ftcli.data.packing import rounded_up
 from ftcli.errors import is_out_of_memory
 from ftcli.forward.attention.dispatch import UnsupportedError
 from ftcli.forward.attention.plan import GPU_KERNELS, AttentionPlan
+from ftcli.forward.compile import without_autocast_cache
 from ftcli.forward.cuda_graphs import record, refusing_waits
 
 Outputs = dict[str, Sequence[Tensor]]  # see ForwardContext.outputs
@@ -107,10 +108,8 @@ class Replay:
 
     def _forward(self, padded: dict[str, Tensor], plan: AttentionPlan) -> Tensor:
         kinds = len(plan.kinds)
-        device = padded["input_ids"].device.type
         # Autocast keeps its cast of a trained weight. A graph that read such a copy would never see an update.
-        dtype = torch.get_autocast_dtype(device)
-        with torch.autocast(device, dtype, enabled=torch.is_autocast_enabled(device), cache_enabled=False):
+        with without_autocast_cache():
             hidden: Tensor = self._body(**padded, ftcli_tree=plan, use_cache=False)[0].flatten(0, 1)
         if len(plan.kinds) > kinds:
             raise UnsupportedError("its attention is of another kind in training")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ftcli.data.packing import unscored_tree
+from ftcli.forward.attention.cudnn import SHORTEST_COPIED
 from ftcli.forward.attention.dispatch import tree_attention, window_marker
 from ftcli.forward.attention.plan import AttentionKind, AttentionPlan
 from ftcli.forward.attention.window import Window
@@ -14,7 +15,8 @@ from ftcli.forward.tolerances import TOLERANCES, relative_error
 
 # This tree is large enough to have empty, partial and full blocks, and padding.
 _FORKED = [[1] * 300 + [2] * 150, [1] * 300 + [3] * 7, [1] * 40 + [4] * 200, [5] * 90]
-_TREES = {"cudnn": ([[1] * 300], [[1] * 256, [2] * 256])}
+_LONG_ROWS = [[1] * 20 + [2] * (SHORTEST_COPIED - 20), [1] * 20 + [3] * (SHORTEST_COPIED - 90)]
+_TREES = {"cudnn": ([[1] * 300], [[1] * 256, [2] * 256], _LONG_ROWS)}
 _SHORT_WINDOW = Window(100)
 
 

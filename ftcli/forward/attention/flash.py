@@ -62,12 +62,12 @@ def plan_paths(positions: Indices, prefix: int, device: torch.device, static_siz
     if static_size:
         positions = np.concatenate([positions, np.arange(static_size - len(positions))])
     tokens = prefix + len(positions)
-    starts = np.concatenate([[0], np.flatnonzero(np.diff(positions) != 1) + 1, [len(positions)]])
+    starts = run_starts(positions)
     lengths = positions[starts[1:] - 1] + 1
     key_starts = np.concatenate([[0], np.cumsum(lengths)])
     if key_starts[-1] > _KEYS_PER_TOKEN[-1] * tokens:
         return None
-    key_tokens = _tokens_of_paths(positions, starts, prefix) if key_starts[-1] > tokens else None
+    key_tokens = tokens_of_paths(positions, starts, prefix) if key_starts[-1] > tokens else None
     longest_run = int(np.diff(starts).max())
     longest_path = int(lengths.max())
 
@@ -83,7 +83,12 @@ def plan_paths(positions: Indices, prefix: int, device: torch.device, static_siz
     return Paths(query_table, key_table, longest_run, longest_path, gathered)
 
 
-def _tokens_of_paths(positions: Indices, starts: Indices, prefix: int) -> Indices:
+def run_starts(positions: Indices) -> Indices:
+    """Returns where each run of consecutive positions starts in the tree, and then the tree's size."""
+    return np.concatenate([[0], np.flatnonzero(np.diff(positions) != 1) + 1, [len(positions)]])
+
+
+def tokens_of_paths(positions: Indices, starts: Indices, prefix: int) -> Indices:
     """Returns the tokens of every path, one path after another. A path begins as the one before it does."""
     paths = [np.arange(prefix)]
     for start, stop in pairwise(starts):
@@ -101,7 +106,7 @@ def attend(
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     if paths.key_tokens is not None:
-        k, v = _Gather.apply(paths.key_tokens, k, v)  # type: ignore[no-untyped-call]
+        k, v = Gather.apply(paths.key_tokens, k, v)  # type: ignore[no-untyped-call]
     behind = window.size - 1 if window and not window.is_chunked else None
     return kernel(version, q, k, v, paths, scale, behind).unsqueeze(0)
 
@@ -123,7 +128,7 @@ def kernel(version: str, q: Tensor, k: Tensor, v: Tensor, paths: Paths, scale: f
     return output
 
 
-class _Gather(torch.autograd.Function):
+class Gather(torch.autograd.Function):
     """Copies keys and values to their paths. The gradients of a token's copies are summed in fp32."""
 
     @staticmethod

@@ -126,7 +126,7 @@ class AttentionPlan:
             size = self.prefix_length + self.size
             return flex.tree_mask(self.subtrees.positions, self.subtrees.ends, window, device, size)
         if kernel == "cudnn":
-            return cudnn.equal_rows(self.positions, self.size)
+            return None if self.prefix_length else cudnn.plan_rows(self.positions, self.size, device)
         return flash.plan_paths(self.positions, self.prefix_length, device, self.static_size)
 
     def cascade_blocks(self, device: torch.device) -> list[cascade.Block]:

@@ -11,7 +11,7 @@ gradient is taken at once wherever that can be done, and multiplied by a number 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ FUSED_CHUNKS = (
 CACHED_LOGITS = 1 << 19  # a CPU reads a chunk in pieces of this size, which stay in its cache
 _FORKS_WORTH_A_COPY = 1 / 8  # of a chunk's rows
 
+T = TypeVar("T")
 _Read = Callable[..., tuple[Tensor, Tensor]]  # `_read`, compiled or not, or a kernel in its place
 
 
@@ -73,8 +74,8 @@ def each_score(head: Head, readout: Readout, targets: Targets, compiler: Compile
     elif torch.is_grad_enabled() and any(x.requires_grad for x in head.inputs):
         reader = _read_with_slopes
     chunks = _chunks(head, readout, targets, compiler)
-    read = _reader(head, readout, compiler)
-    scores, extra = _joined(compiler.attempt(read, partial(reader, head, readout, chunk)) for chunk in chunks)
+    read = _reader(head, readout)
+    scores, extra = _joined(_attempt(compiler, read, partial(reader, head, readout, chunk)) for chunk in chunks)
     rows = on_device(targets.distinct.of_target, scores.device)
     return scores[rows], extra[rows]
 
@@ -85,21 +86,23 @@ def weighted_sums(head: Head, readout: Readout, targets: Targets, compiler: Comp
     The third result is each target's score, without a gradient.
     """
     device = head.inputs[0].device
-    if not (torch.is_grad_enabled() and (head.trained or any(x.requires_grad for x in head.inputs))):
+    read = _reader(head, readout)
+    has_gradient = torch.is_grad_enabled() and (head.trained or any(x.requires_grad for x in head.inputs))
+    # Under a frozen head, a kernel's slopes are weighted after the head's product, where they are far fewer.
+    if not has_gradient or (read is not _read and not head.trained):
         weights = on_device(targets.weights, device)
         scores, extra = each_score(head, readout, targets, compiler)
-        return (weights * scores).sum(), (weights * extra).sum(), scores
+        return (weights * scores).sum(), (weights * extra).sum(), scores.detach()
 
     weights = on_device(np.bincount(targets.distinct.of_target, targets.weights), device, torch.float32)
     chunks = list(_chunks(head, readout, targets, compiler))
-    read = _reader(head, readout, compiler)
     results = []
     by_chunk = []
     of_weights: list[Tensor] = []
     for chunk, chunk_weights in zip(chunks, weights.split([len(chunk.sources) for chunk in chunks]), strict=True):
         leaves = [x.detach().requires_grad_() for x in chunk.inputs]
         products = _products(head, leaves, chunk.sources)
-        *result, slopes = compiler.attempt(read, partial(_slopes, head, readout, chunk, products, chunk_weights))
+        *result, slopes = _attempt(compiler, read, partial(_slopes, head, readout, chunk, products, chunk_weights))
         gradients = torch.autograd.grad(products, [*leaves, *head.trained], slopes)
         del products, slopes
         results.append((result[0], result[1]))
@@ -122,7 +125,7 @@ def _added(totals: list[Tensor], parts: Sequence[Tensor]) -> list[Tensor]:
 def _chunks(head: Head, readout: Readout, targets: Targets, compiler: Compiler) -> Iterator[_Chunk]:
     """Cuts the distinct targets into as few chunks as will do, of even size."""
     max_rows = max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // head.vocabulary)
-    if head.inputs[0].is_cuda and (compiler.is_on or _reader(head, readout, compiler) is not _read):
+    if head.inputs[0].is_cuda and (compiler.is_on or _reader(head, readout) is not _read):
         max_rows *= FUSED_CHUNKS
     sources = np.array_split(targets.distinct.source, max(1, -(-len(targets.distinct.ids) // max_rows)))
     sizes = list(map(len, sources))
@@ -155,11 +158,16 @@ def _read(readout: Readout, transforms: list[Transform], ids: Tensor, *rows: Ten
     return readout.read(logits, ids, *beside, *rows[heads:])
 
 
-def _reader(head: Head, readout: Readout, compiler: Compiler) -> _Read:
+def _attempt(compiler: Compiler, read: _Read, work: Callable[[_Read], T]) -> T:
+    """Calls `work` with the reader, which is compiled if the compiler is on. A kernel is faster than compiled code."""
+    return compiler.attempt(read, work) if read is _read else work(read)
+
+
+def _reader(head: Head, readout: Readout) -> _Read:
     """Returns `_read`, or the head's kernel for cross-entropy where that computes the same."""
     kernel = head.cross_entropy
     is_cross_entropy = type(readout) is Readout and not (head.transform.scale or head.transform.divisor)
-    if kernel is None or not is_cross_entropy or compiler.is_on:
+    if kernel is None or not is_cross_entropy:
         return _read
     return lambda _, __, ids, products: kernel(products, ids, head.transform.cap or None)
 
@@ -181,6 +189,10 @@ def _read_chunk(head: Head, readout: Readout, chunk: _Chunk, read: _Read) -> tup
 def _read_with_slopes(head: Head, readout: Readout, chunk: _Chunk, read: _Read) -> tuple[Tensor, Tensor]:
     leaves = [x.detach().requires_grad_() for x in chunk.inputs]
     products = head.products(*leaves)  # a row for each target, since each has a separate slope
+    if read is not _read:  # the kernel leaves the slopes of the losses in place of the products
+        scores, extra = read(readout, [], chunk.ids, products)
+        gradients = [-gradient for gradient in torch.autograd.grad(products, leaves, products.detach())]
+        return _with_gradients(scores.detach(), chunk.inputs, gradients), extra
     weights = torch.ones(len(products), device=products.device)
     scores, extra, slopes = _slopes(head, readout, chunk, products, weights, read)
     return _with_gradients(scores, chunk.inputs, torch.autograd.grad(products, leaves, slopes)), extra

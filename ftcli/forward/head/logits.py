@@ -11,6 +11,7 @@ from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
 # From products, their targets' ids and any soft-cap, to each log-probability and whether its target is the likeliest.
+# If the products need a gradient, the kernel overwrites them with the gradient of each row's loss.
 CrossEntropyKernel = Callable[[Tensor, Tensor, float | None], tuple[Tensor, Tensor]]
 
 
@@ -60,7 +61,7 @@ class Head:
     vocabulary: int
     transform: Transform = Transform()
     trained: list[Tensor] = field(default_factory=list)  # the weights in `products` that need a gradient
-    cross_entropy: CrossEntropyKernel | None = None  # it is used unless the loss is compiled
+    cross_entropy: CrossEntropyKernel | None = None
 
     def logits(self) -> Tensor:
         """Returns the logits of all the rows at once, in fp32."""
