@@ -12,6 +12,7 @@ from ftcli.forward.fused import lora as fused_lora
 from ftcli.forward.fused import rope
 from ftcli.forward.fused.products import in_type
 from ftcli.forward.fused.recognition import is_rms_norm, is_silu_mlp
+from ftcli.forward.fused.token_rows import keep_rows_on_device
 
 
 def fuse_layers(
@@ -28,8 +29,10 @@ def fuse_layers(
     for module, forward in changed.items():
         module.forward = MethodType(forward, module)
     hooks = rope.hook_rotary_embeddings(modules, rope.in_four_operations)
+    undo_rows = keep_rows_on_device(modules)
 
     def undo() -> None:
+        undo_rows()
         for hook in hooks:
             hook.remove()
         for module in changed:
