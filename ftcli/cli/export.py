@@ -169,7 +169,7 @@ def _lines(result: Exported, is_merge: bool) -> list[str]:
     if not result["file"]:
         again = "Unpacked again" if result["quantization"] else "Loaded again by transformers"
         source = "the merged adapters'" if is_merge else "the run's"
-        lines.append(f"{again}, its logits are within {result['difference']:.2g} of {source}.")
+        lines.append(f"{again}, its outputs are within {result['difference']:.2g} of {source}.")
         if result["kept"] is not None and not is_merge:
             lines.append(f"It keeps {result['kept']:.1%} of the tuning.")
     lines += map(_proven, result["proofs"])

@@ -104,10 +104,15 @@ def _lines(facts: dict[str, Any], has_price: bool, knows_host: bool) -> Iterator
         yield f"Set trainer.max_steps for the whole run's {unknown}."
         return
     hours = facts["hours"]
-    duration = f"{_between(hours)} hours" if max(hours) >= 1 else f"{_between([60 * bound for bound in hours])} minutes"
-    yield f"The run's {facts['steps']:,} steps: {duration}"
+    if max(hours) >= 1:
+        duration = f"{_between(hours)} hours"
+    elif 60 * max(hours) >= 1:
+        duration = f"{_between([60 * bound for bound in hours])} minutes"
+    else:
+        duration = "under a minute"
+    yield f"The run's {facts['steps']:,} steps: {duration}, without loading, evaluating and saving"
     if facts["cost"]:
-        yield f"Cost: {_between(facts['cost'])}"
+        yield f"Cost: {_between(facts['cost']) if max(facts['cost']) >= 0.01 else 'under 0.01'}"
 
 
 def _named(overrides: list[str]) -> str:

@@ -70,7 +70,8 @@ def how_to_read(base: ModelInfo, has_template: bool) -> str:
     if not isinstance(head, Classifier):
         return "`model.encode_query(texts)` and `model.encode_document(texts)` give vectors to compare by cosine."
     if head.problem:
-        return f"{_OUTPUTS[head.problem]}, for `tokenizer(text, truncation=True)`."
+        for_pairs = "If its rows were pairs of texts, call `tokenizer(text, second_text, truncation=True)` instead."
+        return f"{_OUTPUTS[head.problem]}, for `tokenizer(text, truncation=True)`. {for_pairs}"
     if head.ranks_passages:
         score = "The score is `logits[:, 0]`, for `tokenizer(query, passage, truncation=True)`"
         return f"{score}. sentence-transformers' `CrossEncoder` gives the same."

@@ -118,6 +118,14 @@ def test_a_lora_run_that_is_long_enough_races_its_learning_rate(project):
     assert [rate(2000), rate(3000), rate(3000, trainer="grpo")] == [None, "auto", None]
 
 
+def test_rows_with_tool_calls_get_a_template_that_the_default_model_can_show_them_in(project):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "track", "arguments": {"id": 1}}}]}
+    project.write_rows([{"messages": CHAT}, {"messages": [CHAT[0], call]}], "calls.jsonl")
+    project.write_rows([{"messages": CHAT}], "plain.jsonl")
+    templates = [validate(init(name)).preprocessing.chat_template for name in ("calls.jsonl", "plain.jsonl")]
+    assert templates == ["chatml_tools", "auto"]
+
+
 def test_the_reward_follows_the_answers(project):
     for answer, reward in (("4", "math"), ("So #### 4", "math"), ("12/3/2020", "exact_match")):
         project.write_rows([{"question": "Which?", "answer": answer}])

@@ -128,6 +128,9 @@ def _lines(
     elif has_images and not flags.base_model:
         yield "preprocessing:"
         yield _commented("  max_image_pixels: 262144", "shrinks images to 512 x 512; raise it for small text")
+    elif not flags.base_model and survey.has_tools(columns, TASKS[trainer]):
+        yield "preprocessing:"
+        yield _commented("  chat_template: chatml_tools", "this model's template has no tools; others may")
     yield "trainer:"
     yield f"  type: {trainer}"
     if trainer == "rerank" and has_grades(survey, columns):

@@ -6,11 +6,12 @@ import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from ftcli.data.formats.conversation import PromptRow
+from ftcli.data.formats.conversation import Conversation, Preference, PromptRow
 from ftcli.data.formats.detect import ANSWERS, PROMPTS, RAW_TEXT, TARGETS, as_template, wanted_columns
 from ftcli.data.formats.images import IMAGE_COLUMNS, listed_images
 from ftcli.data.formats.messages import holds_messages
@@ -94,6 +95,21 @@ class Survey:
         """Returns whether the rows have images, in a column or in messages."""
         self.data_format(columns, task)  # parsing a record finds its images
         return any(record.images for record in self.records)
+
+    def has_tools(self, columns: dict[str, str], task: Task) -> bool:
+        """Returns whether any of the first rows lists tools or calls a tool."""
+        parser = parser_for(columns, task)
+        chats: list[Conversation] = []
+        for record in self.records:
+            with suppress(DataError):
+                row = parser.parse(record)
+                if isinstance(row, Preference):
+                    chats += row.sides
+                elif isinstance(row, PromptRow):
+                    chats.append(row.prompt)
+                elif isinstance(row, Conversation):
+                    chats.append(row)
+        return any(chat.tools or any(message.calls for message in chat.messages) for chat in chats)
 
     def right_answers(self, columns: dict[str, str]) -> list[str]:
         """Returns the right answers that a reward would be given for the first few rows."""

@@ -27,8 +27,10 @@ from ftcli.recipe.data import HEAD_TASKS, Task
 _BINS = 8
 _MANY = 0.05  # of the rows; a length limit that drops this share is worth changing
 _FEW_REPEATS = 0.05  # of the rows; collected data often has a smaller share of exact repeats
-# The names of columns that only identify or date a row, which nobody expects to be trained on.
-_BOOKKEEPING = re.compile(r"(.+[_ -])?(id|idx|uuid)|index|timestamp|(created|updated)_at|meta(data)?", re.IGNORECASE)
+# The names of columns that identify or date a row, or set an option of an API. Nobody expects to train on them.
+_BOOKKEEPING = re.compile(
+    r"(.+[_ -])?(id|idx|uuid)|index|timestamp|(created|updated)_at|meta(data)?|parallel_tool_calls", re.IGNORECASE
+)
 
 
 class _Finding(NamedTuple):
