@@ -24,6 +24,7 @@ from ftcli.forward.probe import Probe
 from ftcli.forward.token_dedup import Repeats, TokenDedup
 from ftcli.forward.transfer import on_device
 from ftcli.forward.verify import Optimization
+from ftcli.model.patching import replace_forward
 from ftcli.model.structure import token_mixers
 
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
@@ -121,7 +122,7 @@ class Hybrid(Extension):
         for mixer in token_mixers(model):
             parameters = inspect.signature(type(mixer).forward).parameters
             cache_argument = next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
-            mixer.forward = partial(self._forward, mixer, cache_argument)
+            replace_forward(mixer, partial(self._forward, mixer, cache_argument))
 
     def optimizations(self) -> Sequence[Optimization]:
         return [_TRUNKS, _NO_MASK]

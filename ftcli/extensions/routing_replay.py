@@ -24,6 +24,7 @@ from ftcli.forward.extension import Extension
 from ftcli.forward.probe import Probe
 from ftcli.forward.transfer import on_device
 from ftcli.forward.verify import Optimization
+from ftcli.model.patching import forward_of, replace_forward
 from ftcli.model.structure import expert_count, experts_per_token, has_stacked_experts, text_blocks
 
 _NEEDED = ("prefix_tree", "chunked_head")
@@ -48,7 +49,7 @@ class RoutingReplay(Extension):
             holders = (part for part in block.modules() if any(map(has_stacked_experts, part.children())))
             holder = next(holders, None)
             if holder:
-                holder.forward = partial(self._forward, holder.forward, len(self._with_experts))
+                replace_forward(holder, partial(self._forward, forward_of(holder), len(self._with_experts)))
                 self._with_experts.append(number)
 
     def optimizations(self) -> Sequence[Optimization]:

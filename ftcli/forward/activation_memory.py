@@ -15,6 +15,7 @@ from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from ftcli.disk.cache import cache_root
+from ftcli.model.patching import forward_of, replace_forward
 from ftcli.model.scratch import Scratch
 from ftcli.model.structure import text_blocks
 
@@ -36,7 +37,7 @@ def dense_mlps(model: Any) -> list[nn.Module]:
 def tile(mlps: list[nn.Module], device: torch.device) -> None:
     """Makes these MLPs run on a tile of tokens at a time. The backward pass computes each tile again."""
     for mlp in mlps:
-        mlp.forward = partial(_tiled_forward, mlp.forward, TILE[device.type])
+        replace_forward(mlp, partial(_tiled_forward, forward_of(mlp), TILE[device.type]))
 
 
 def _tiled_forward(forward: Callable[[Tensor], Tensor], size: int, hidden: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from torch import nn
 from ftcli.disk.cache import cache_root
 from ftcli.errors import is_out_of_memory
 from ftcli.forward.token_dedup import LastLayer
+from ftcli.model.patching import forward_of, replace_forward
 from ftcli.model.structure import has_stacked_experts, text_blocks
 
 T = TypeVar("T")
@@ -102,7 +103,12 @@ def compile_layers(model: Any, compiler: Compiler, last_layer: LastLayer) -> Non
         if "forward" not in vars(layer):
             layer.forward = partial(_layer_forward, layer, compiler, last_layer)
         for child in filter(_has_experts, layer.children()):  # an expert's number of tokens is known only as it runs
-            child.forward = torch.compiler.disable(child.forward)
+            replace_forward(child, partial(_outside_graphs, forward_of(child)))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _outside_graphs(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
 
 
 def _has_experts(module: nn.Module) -> bool:

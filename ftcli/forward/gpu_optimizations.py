@@ -69,7 +69,7 @@ ATTENTION_KERNELS = (
     ),
     _attention("flash3", "FlashAttention 3", "FlashAttention 3 replaces version 2, if it is installed."),
     _attention("flash4", "FlashAttention 4", "FlashAttention 4 replaces versions 2 and 3, if it is installed."),
-    _attention("cudnn", "cuDNN", "Attention is cuDNN's, for a single sequence or for equal rows that share nothing."),
+    _attention("cudnn", "cuDNN", "Attention is cuDNN's, for one sequence, or for long rows of about one length."),
 )
 
 
@@ -117,7 +117,7 @@ def _fault_on_noise(
 
 LIGER = Optimization(
     "liger",
-    "RMS norms, RoPE, the gate and cross-entropy are Liger's Triton kernels, wherever they are not compiled.",
+    "Cross-entropy is Liger's Triton kernel. So are RMS norms, RoPE and the gate, unless the layers are compiled.",
     check=_check_liger,
     blocker=_liger_blocker,
     install=_install_liger,

@@ -13,6 +13,7 @@ from transformers.utils.quantization_config import BitsAndBytesConfig
 
 from ftcli.errors import InputError
 from ftcli.model.packed.weights import expose_bytes, packed_weights
+from ftcli.model.patching import replace_forward
 from ftcli.model.structure import quantised_layers
 from ftcli.model.unpacking import PACKED_KINDS, integer_kind, is_fp8
 from ftcli.recipe.models import Quantization
@@ -114,7 +115,7 @@ def make_trainable_through(model: nn.Module, dtype: torch.dtype) -> None:
             layer.compute_type_is_set = True
             layer.support_avx512bf16_for_cpu = False  # or a pass without gradients repacks it for inference only
         else:  # LLM.int8 would round the activations too, by outliers that it finds across the micro-batch
-            layer.forward = partial(_int8_forward, layer, dtype)
+            replace_forward(layer, partial(_int8_forward, layer, dtype))
 
 
 def make_shardable(model: nn.Module, device: torch.device) -> None:
@@ -129,7 +130,7 @@ def make_shardable(model: nn.Module, device: torch.device) -> None:
         raise InputError(f"engine.type: fsdp needs torch 2.13 to shard quantised weights.\n  {fix}")
     expose_bytes(model, device)
     for layer in layers:
-        layer.forward = partial(_nf4_forward, layer, layer.weight.quant_state)
+        replace_forward(layer, partial(_nf4_forward, layer, layer.weight.quant_state))
         layer.weight = nn.Parameter(layer.weight.data, requires_grad=False)
 
 

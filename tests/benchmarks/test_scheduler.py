@@ -5,6 +5,7 @@ import random
 import sys
 from math import inf
 from textwrap import dedent
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -70,6 +71,12 @@ def test_every_other_process_is_suspended_while_a_job_is_timed_and_only_then(run
     results = run(job("other", WITH_A_CHILD), job("timed", timed))
     assert results["timed"].figures["stopped"] == [[False, False], [True, True], [False, False]]
     assert results["other"].status == "passed"
+
+
+def test_waiting_to_be_timed_does_not_count_against_a_jobs_limit():
+    waiting = SimpleNamespace(seconds_to={Stage.ALONE: 200})
+    timed = SimpleNamespace(seconds_to={Stage.ALONE: 200, Stage.SHARED: 203})
+    assert [Scheduler._seconds_alone(running) for running in (waiting, timed)] == [0, 3]
 
 
 def test_a_job_that_fails_crashes_or_hangs_stops_no_other_and_keeps_its_log_and_figures(run, tmp_path):

@@ -11,15 +11,23 @@ import torch
 from conftest import JUDGED
 from functorch.compile import make_boxed_func
 from packed_checkpoints import FP8, fp8, packed_and_twin
-from scoring import switch_on
+from scoring import scorer_of, switch_on
 from torch._dynamo.backends.common import aot_autograd
 from toys import example, tiny_model
 
 from ftcli.build.runner import describe
 from ftcli.data.packing import tree_batch
+from ftcli.forward import activation_memory
 from ftcli.forward import compile as compiler
 from ftcli.forward.compile import compile_layers
+from ftcli.forward.fused import fp8 as fp8_products
+from ftcli.forward.fused import liger
 from ftcli.forward.fused import lora as fused_lora
+from ftcli.forward.fused.layers import fuse_layers
+from ftcli.forward.optimizations import FORWARD_OPTIMIZATIONS
+from ftcli.forward.probe import Probe
+from ftcli.forward.scorer import Scorer
+from ftcli.forward.verify import RunFacts, verify
 from ftcli.generation import decoder
 from ftcli.generation.kv_cache import StepSize
 from ftcli.memory import plan
@@ -65,13 +73,44 @@ def test_compiled_layers_give_the_stock_gradients(graphs, family):
     assert_matches_stock(scorer.train(), stock)
 
 
-def test_neither_more_layers_nor_other_lengths_compile_more(graphs):
-    compiled(with_lora(tiny_model()))
+def with_patched_modules(family, layers, patch):
+    """A compiled Scorer in which a feature has replaced forward passes. Liger's kernels stay off, as when compiled."""
+    kinds = {"layer_types": ["conv", "full_attention"] * (layers // 2)} if family == "lfm2" else {}
+    model = with_lora(tiny_model(family, num_hidden_layers=layers, **kinds))
+    scorer = scorer_of(model, more=["chunked_head", "compile"]).train()
+    if patch == "tiled":
+        activation_memory.tile(activation_memory.dense_mlps(model), scorer.device)
+    fuse_layers(model)
+    liger.use_kernels(model.modules(), lambda: False)
+    if patch == "fp8":
+        fp8_products.use_products(model, lambda: False)
+    compile_layers(model, scorer.optimizations.compiler, scorer.optimizations.last_layer)
+    return scorer
+
+
+@pytest.mark.parametrize(
+    ("family", "patch"), [("llama", "fp8"), ("llama", "tiled"), ("qwen3_moe", None), ("lfm2", None)]
+)
+def test_neither_more_layers_nor_other_lengths_compile_more(graphs, monkeypatch, family, patch):
+    monkeypatch.setattr(fp8_products, "NARROWEST", 16)
+    counts = []
+    for layers, lengths in ((4, [9]), (6, [7, 32, 300])):
+        scorer = with_patched_modules(family, layers, patch)
+        for length in lengths:
+            scorer(tree_batch([example([4] * length), example([5, 6, 7])])).log_probs.sum().backward()
+        counts.append(len(graphs))
+    assert 0 < counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_without_dropout_the_check_compiles_the_graphs_that_training_and_its_replay_use(graphs, dropout):
+    scorer = Scorer(with_lora(tiny_model(attention_dropout=dropout)), torch.device("cpu"), torch.float32)
+    facts = RunFacts(scorer.config, allows_compiling=True)
+    assert "compile" in verify(Probe(scorer, list(range(10, 34))), facts, FORWARD_OPTIMIZATIONS).enabled
     count = len(graphs)
-    scorer, _ = compiled(with_lora(tiny_model(num_hidden_layers=5)))
-    for length in (7, 32, 300):
-        scorer.train()(tree_batch([example([4] * length), example([5, 6, 7])])).log_probs.sum().backward()
-    assert len(graphs) == count
+    with compiler.without_autocast_cache():
+        scorer.train()(tree_batch([example([4] * 9), example([5, 6, 7])])).log_probs.sum().backward()
+    assert (len(graphs) == count) == (not dropout)
 
 
 def test_in_decoding_all_layers_share_one_graph_for_every_size(graphs, monkeypatch):

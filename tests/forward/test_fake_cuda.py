@@ -35,6 +35,7 @@ RUNS = {
     "sft": [LORA, "trainer.activation_checkpointing=true"],
     "offloaded": [LORA, "trainer.activation_checkpointing=offloaded"],
     "dropout": [LORA, "adapter.dropout=0.2"],
+    "new tokens": [LORA, "preprocessing.new_special_tokens=[<new>]"],
     "dpo": [LORA, "trainer.type=dpo"],
     "kto": [LORA, "trainer.type=kto"],
     "reward": [LORA, "trainer.type=reward"],
@@ -197,7 +198,17 @@ def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_at_most_at_a_steps_end(sim
     found = simulated[name]
     assert used(found) >= {"prefix_tree", "fused_layers"}
     assert found["waits"] == [] and found["loaded_on"] == ["cuda"]
-    runs_ahead = name in ("sft", "dpo", "reward", "kto", "long prompt", "experts", "dropout", "quantize_for")
+    runs_ahead = name in (
+        "sft",
+        "dpo",
+        "reward",
+        "kto",
+        "long prompt",
+        "experts",
+        "dropout",
+        "quantize_for",
+        "new tokens",
+    )
     assert found["step_waits"] == ["read"] * (not runs_ahead)  # of the gradient's norm
     assert was_said(found, "through FlexAttention") == (name != "by subtree")
     assert not any(was_said(found, words) for words in ("does not suit", "do not suit", "Going on without"))

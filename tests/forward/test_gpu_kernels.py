@@ -49,6 +49,7 @@ def kernels(monkeypatch):
     use_kernel(monkeypatch, written_out)
     monkeypatch.setattr(flash, "TYPES", (torch.float32,))
     monkeypatch.setitem(sys.modules, "flash_attn_interface", SimpleNamespace(flash_attn_varlen_func=varlen))
+    monkeypatch.setattr(cudnn, "SHORTEST_COPIED", 200)
     dense = F.scaled_dot_product_attention
     monkeypatch.setattr(cudnn, "kernel", lambda *x: dense(*x[:3], is_causal=True, scale=x[3], enable_gqa=True))
 
@@ -83,6 +84,9 @@ def test_the_trees_shape_and_the_kind_of_layer_choose_the_kernel():
     forked = [[4] * 10 + [label] * 40 for label in (5, 6, 7)]
     assert kernel_for([[4] * 300]) == kernel_for([[4] * 512, [5] * 512]) == "cudnn"
     assert kernel_for([[4] * 300, [5] * 400]) == kernel_for(forked) == kernel_for([[4] * 300], Window(99)) == "flash2"
+    long = [[4] + [label] * 1000 for label in (5, 6)]
+    assert kernel_for([row + [7] * 50 for row in long]) == "cudnn"
+    assert kernel_for(long) == kernel_for([*long, [7] * 2000]) == "flash2"
     assert kernel_for([[4] * 40 + [label] * 10 for label in range(5, 15)]) == "flex"
     assert kernel_for(forked, Window(20, is_chunked=True)) == kernel_for(forked, cap=30.0) == "flex"
     assert kernel_for(forked, has_sinks=True) == kernel_for(forked, dtype=torch.float32) == "flex"
@@ -90,6 +94,7 @@ def test_the_trees_shape_and_the_kind_of_layer_choose_the_kernel():
 
 ONE_ROW = [example(list(range(4, 50)))]
 EQUAL_ROWS = [example(list(range(first, first + 256))) for first in (4, 9)]
+NEARLY_EQUAL_ROWS = [example([4, 5, *range(first, first + length)]) for first, length in ((6, 250), (7, 231), (8, 240))]
 FORKED = [example([4, 5, 6, *range(first, first + length)]) for first, length in ((7, 30), (8, 11), (9, 20))]
 
 
@@ -100,6 +105,7 @@ FORKED = [example([4, 5, 6, *range(first, first + length)]) for first, length in
         ("flash3", "mistral", FORKED),
         ("cudnn", "llama", ONE_ROW),
         ("cudnn", "qwen3", EQUAL_ROWS),
+        ("cudnn", "llama", NEARLY_EQUAL_ROWS),
         ("flash3", "gpt2", EQUAL_ROWS),
         ("flex", "gemma2", uneven_examples()),
         ("flex", "qwen3_moe", uneven_examples()),

@@ -2,7 +2,7 @@
 
 Token i sees token j when j <= i < ends[j]. Several kernels compute that, and each layer takes the first that suits it:
 
-    cudnn.py     cuDNN's dense kernel, on CUDA, for one sequence or for equal rows that share nothing
+    cudnn.py     cuDNN's dense kernel, on CUDA, for one sequence or for long rows of about one length
     flash.py     variable-length FlashAttention, on CUDA, for a tree whose paths share little
     flex.py      one compiled block-sparse kernel, on CUDA, for any tree
     cascade.py   dense and causal blocks, merged by logsumexp

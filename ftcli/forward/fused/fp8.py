@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ftcli.forward.fused.products import product_in
+from ftcli.model.patching import replace_forward
 from ftcli.model.structure import text_blocks
 
 NARROWEST = 128  # a smaller matrix gains nothing
@@ -33,7 +34,7 @@ def large_layers(model: Any) -> list[nn.Linear]:
 def use_products(model: Any, is_on: Callable[[], bool]) -> None:
     """Has the model's large layers compute in FP8 whenever `is_on` says so."""
     for layer in large_layers(model):
-        layer.forward = partial(_forward, is_on, layer)  # type: ignore[method-assign]
+        replace_forward(layer, partial(_forward, is_on, layer))
 
 
 def _forward(is_on: Callable[[], bool], layer: nn.Linear, x: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ftcli.forward.fused import rope
 from ftcli.forward.fused.recognition import is_gated_mlp, is_offset_rms_norm, is_rms_norm, is_silu_mlp
+from ftcli.model.patching import forward_of, replace_forward
 
 _LOGITS_IN_A_BLOCK = 1 << 15
 
@@ -33,18 +34,16 @@ def use_kernels(modules: Iterable[nn.Module], is_on: Callable[[], bool]) -> Call
     """Has the modules that Liger has a kernel for take it whenever `is_on` says so. Returns what undoes that."""
     modules = list(modules)
     kernels = {module: _kernel_for(module) for module in modules}
-    earlier = {module: vars(module).get("forward") for module, kernel in kernels.items() if kernel}
-    for module in earlier:
-        module.forward = partial(_either, is_on, kernels[module], module.forward)
-    hooks = rope.hook_rotary_embeddings(modules, lambda *_: _rotate if is_on() else None)
+    undos = [
+        replace_forward(module, partial(_either, is_on, kernel, forward_of(module)))
+        for module, kernel in kernels.items()
+        if kernel
+    ]
+    undos += [hook.remove for hook in rope.hook_rotary_embeddings(modules, lambda *_: _rotate if is_on() else None)]
 
     def undo() -> None:
-        for hook in hooks:
-            hook.remove()
-        for module, forward in earlier.items():
-            del module.forward
-            if forward:
-                module.forward = forward
+        for step in undos:
+            step()
 
     return undo
 

@@ -68,13 +68,13 @@ class _Chunk(NamedTuple):
 
 def each_score(head: Head, readout: Readout, targets: Targets, compiler: Compiler) -> tuple[Tensor, Tensor]:
     """Returns each target's score and extra value. `head` has a row for each of `targets.distinct`."""
+    read = _reader(head, readout)
     reader = _read_chunk
     if torch.is_grad_enabled() and head.trained:
         reader = partial(checkpoint, _read_chunk, use_reentrant=False)
     elif torch.is_grad_enabled() and any(x.requires_grad for x in head.inputs):
-        reader = _read_with_slopes
+        reader = _read_with_slopes if read is _read else _read_with_kernel
     chunks = _chunks(head, readout, targets, compiler)
-    read = _reader(head, readout)
     scores, extra = _joined(_attempt(compiler, read, partial(reader, head, readout, chunk)) for chunk in chunks)
     rows = on_device(targets.distinct.of_target, scores.device)
     return scores[rows], extra[rows]
@@ -189,13 +189,18 @@ def _read_chunk(head: Head, readout: Readout, chunk: _Chunk, read: _Read) -> tup
 def _read_with_slopes(head: Head, readout: Readout, chunk: _Chunk, read: _Read) -> tuple[Tensor, Tensor]:
     leaves = [x.detach().requires_grad_() for x in chunk.inputs]
     products = head.products(*leaves)  # a row for each target, since each has a separate slope
-    if read is not _read:  # the kernel leaves the slopes of the losses in place of the products
-        scores, extra = read(readout, [], chunk.ids, products)
-        gradients = [-gradient for gradient in torch.autograd.grad(products, leaves, products.detach())]
-        return _with_gradients(scores.detach(), chunk.inputs, gradients), extra
     weights = torch.ones(len(products), device=products.device)
     scores, extra, slopes = _slopes(head, readout, chunk, products, weights, read)
     return _with_gradients(scores, chunk.inputs, torch.autograd.grad(products, leaves, slopes)), extra
+
+
+def _read_with_kernel(head: Head, readout: Readout, chunk: _Chunk, read: _Read) -> tuple[Tensor, Tensor]:
+    """Does what `_read_with_slopes` does, with a kernel that leaves each loss's slopes in place of the products."""
+    leaves = [x.detach().requires_grad_() for x in chunk.inputs]
+    products = head.products(*leaves)
+    scores, extra = read(readout, [], chunk.ids, products)
+    gradients = [-gradient for gradient in torch.autograd.grad(products, leaves, products.detach())]
+    return _with_gradients(scores.detach(), chunk.inputs, gradients), extra
 
 
 def _slopes(
