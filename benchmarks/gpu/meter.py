@@ -21,7 +21,7 @@ from benchmarks.gpu.cases import OPERATIONS, Task
 from benchmarks.gpu.stages import Stage, alone, enter, save_figures
 from benchmarks.peers.job import GROUP, peak_resident
 
-STEPS = 10_000  # what each tool is asked for. The meter ends the process long before
+STEPS = 100_000  # what each tool is asked for. The meter ends the process long before
 _TIMED_SECONDS = 2  # at the least, except in a rehearsal
 
 

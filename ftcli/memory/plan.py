@@ -33,8 +33,9 @@ from ftcli.recipe.trainers import Gkd, Precision
 _BUDGETS = {"cuda": (8192, 1024), "cpu": (768, 384), "mps": (2048, 512)}
 SMALLEST_BUDGET = 128
 _OFFLOADED_ABOVE = 512  # tokens in a row. With shorter ones, a smaller micro-batch saves as much
-# Tokens x layers x width. In the traced model of an H100, fusing so many saves the minute that compiling may take.
-_REPAYS_COMPILING = 3e11
+# Tokens x layers x width: about half an hour on an H200. Beside Liger's kernels, compiling saves little, and
+# it may take a minute.
+_REPAYS_COMPILING = 5e12
 
 
 class Subject(NamedTuple):
