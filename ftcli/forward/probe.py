@@ -208,14 +208,14 @@ class Probe:
         """
         model = self.scorer.model
         is_checkpointed = any(getattr(part, "gradient_checkpointing", False) for part in model.modules())
-        if is_checkpointed or not any(parameter.requires_grad for parameter in model.parameters()):
+        is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
+        if is_checkpointed or is_frozen or self.images:  # a vision tower's batch norms would learn from the probe
             return
         in_training = replace(self, is_training=True)
         with torch.random.fork_rng([self.scorer.device] if self.scorer.device.type == "cuda" else []):
             first, second = (in_training.read().scores for _ in range(2))
-        self.is_training = torch.equal(first, second) and not scores_fault(
-            first, self.reference.scores, self.tolerance.scores
-        )
+        fault = scores_fault(first, self.reference.scores, self.tolerance.scores)
+        self.is_training = torch.equal(first, second) and not fault
 
     @contextmanager
     def _mode(self) -> Iterator[None]:
