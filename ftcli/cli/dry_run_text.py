@@ -193,7 +193,7 @@ def _contents(facts: dict[str, Any]) -> Iterator[str]:
     if "chosen_longer" in train:
         yield f"The chosen answer is the longer in {train['chosen_longer']:.0%} of the pairs."
     if "good" in train:
-        yield f"{train['good']:,} rows are labelled good, and {train['bad']:,} bad."
+        yield f"{train['good']:,} train rows are labelled good, and {train['bad']:,} bad."
     for name, mean in facts["rewards"].items():
         given = "nothing" if mean is None else f"{mean:.3g} on average"
         yield f"The reward {name} gives the rows' own answers {given}."

@@ -20,6 +20,7 @@ _METRICS = (
 )
 _OF_BENCHMARKS = ("benchmark", "more_benchmarks", "shots", "chat_template")
 _OF_BOTH = ("run", "against", "limit", "output", "base_model", "overwrite", "as_json", "debug")
+_FEW_ROWS = 20  # with fewer, resampling them gives intervals that are much too narrow
 _MAX_CLASSES = 12
 _MAX_CONFUSIONS = 5
 _SENT = {"prompt": "the whole prompts", "text": "only each row's text", "completion": "the prompts as plain text"}
@@ -208,6 +209,8 @@ def _print_notes(result: Evaluation) -> None:
         out.print(
             f"\nThey have {result['queries']:,} different queries, and {result['passages']:,} passages are ranked."
         )
+    if result["rows"] < _FEW_ROWS:
+        out.print("With so few rows, the intervals may be too narrow.")
     if result["trained_rows"]:
         out.print(f"{result['trained_rows']:,} of the rows were trained on, so these scores are inflated.")
     if "tool_call_turns" in result:

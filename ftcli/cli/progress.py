@@ -83,7 +83,7 @@ class Display(Observer):
         if not _is_live():
             if now - self._waiting_since >= _PLAIN_EVERY:
                 self._waiting_since = now
-                self.note(f"{what}: {count}, {share:.0%}" if count else f"{what}: {share:.0%}")
+                self.note(f"{what}: {count} so far, {share:.0%}" if count else f"{what}: {share:.0%}")
         elif now - self._waiting_since >= _BAR_AFTER:
             if self._waiting is None:
                 self._waiting = _bar(transient=True)
