@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from ftcli.data.formats.conversation import Conversation, Preference, PromptRow
+from ftcli.data.formats.conversation import Conversation, PromptRow, conversations_in
 from ftcli.data.formats.detect import ANSWERS, PROMPTS, RAW_TEXT, TARGETS, as_template, wanted_columns
 from ftcli.data.formats.images import IMAGE_COLUMNS, listed_images
 from ftcli.data.formats.messages import holds_messages
@@ -102,13 +102,7 @@ class Survey:
         chats: list[Conversation] = []
         for record in self.records:
             with suppress(DataError):
-                row = parser.parse(record)
-                if isinstance(row, Preference):
-                    chats += row.sides
-                elif isinstance(row, PromptRow):
-                    chats.append(row.prompt)
-                elif isinstance(row, Conversation):
-                    chats.append(row)
+                chats += conversations_in(parser.parse(record))
         return any(chat.tools or any(message.calls for message in chat.messages) for chat in chats)
 
     def right_answers(self, columns: dict[str, str]) -> list[str]:
